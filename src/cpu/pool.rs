@@ -1,0 +1,63 @@
+//! Jobs on candle's thread pool.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use candle_core::utils::barrier_pool;
+
+pub(crate) fn threads() -> usize {
+    barrier_pool().n_workers() + 1
+}
+
+/// Hands out each number below a count once.
+pub(crate) struct Jobs {
+    next: AtomicUsize,
+    count: usize,
+}
+
+impl Iterator for &Jobs {
+    type Item = usize;
+
+    fn next(&mut self) -> Option<usize> {
+        Some(self.next.fetch_add(1, Relaxed)).filter(|&job| job < self.count)
+    }
+}
+
+/// Runs `worker` on every thread, or on this one alone if there is one job or `parallel` is false.
+/// It takes jobs until none is left. It must call no tensor op: the pool cannot nest.
+pub(crate) fn run(count: usize, parallel: bool, worker: &(dyn Fn(&Jobs) + Sync)) {
+    let jobs = Jobs { next: AtomicUsize::new(0), count };
+    if !parallel || count <= 1 {
+        return worker(&jobs);
+    }
+    // A panic that crossed the pool would poison it for the rest of the process.
+    let panic = Mutex::new(None);
+    barrier_pool().execute(|_| {
+        if let Err(payload) = catch_unwind(AssertUnwindSafe(|| worker(&jobs))) {
+            *panic.lock().unwrap_or_else(|poisoned| poisoned.into_inner()) = Some(payload);
+        }
+    });
+    if let Ok(Some(payload)) = panic.into_inner() {
+        resume_unwind(payload);
+    }
+}
+
+/// Calls `body` on all threads with each chunk of `values`, and its number.
+pub(crate) fn for_each_chunk<T: Send>(
+    values: &mut [T],
+    len: usize,
+    body: impl Fn(usize, &mut [T]) + Sync,
+) {
+    if values.is_empty() {
+        return;
+    }
+    let chunks = values.chunks_mut(len);
+    let count = chunks.len();
+    let chunks = Mutex::new(chunks.enumerate());
+    run(count, true, &|_| {
+        while let Some((index, chunk)) = chunks.lock().ok().and_then(|mut chunks| chunks.next()) {
+            body(index, chunk);
+        }
+    });
+}

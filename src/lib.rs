@@ -1,0 +1,32 @@
+#![doc = include_str!("../README.md")]
+#![warn(missing_docs)]
+
+mod cpu;
+mod format;
+#[cfg(feature = "_test-hooks")]
+#[doc(hidden)]
+pub mod hooks;
+mod layer;
+mod ops;
+mod spec;
+
+pub use format::Format;
+pub use layer::MoeLayer;
+pub use ops::experts::Experts;
+pub use ops::mul_mat_id::mul_mat_id;
+pub use ops::router::{Router, Routing};
+pub use ops::softmax::{Softmax, log_softmax, softmax, softmax_last_dim};
+pub use ops::weights::ExpertWeights;
+pub use spec::{Activation, GroupScore, NonFinite, Scoring};
+
+/// Names the kernels that ops on `device` run: `"cuda"`, `"metal"`, or a CPU tier such as `"avx2"`.
+///
+/// # Errors
+/// If `CANDLE_MOE_ISA` names a tier that is unknown or that this CPU lacks.
+pub fn backend_name(device: &candle_core::Device) -> candle_core::Result<&'static str> {
+    Ok(match device {
+        candle_core::Device::Cpu => cpu::Tier::current()?.name(),
+        candle_core::Device::Cuda(_) => "cuda",
+        candle_core::Device::Metal(_) => "metal",
+    })
+}

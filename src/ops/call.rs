@@ -1,0 +1,101 @@
+//! The custom op that carries any validated call to its backend.
+
+use std::cell::Cell;
+
+use candle_core::op::BackpropOp;
+use candle_core::{
+    CpuStorage, CustomOp1, InplaceOp1, Layout, Result, Shape, Storage, Tensor, bail,
+};
+
+use crate::cpu;
+use crate::spec::{Operands, Spec};
+
+/// Refuses tensors whose gradient would be lost.
+pub(super) fn refuse_gradients<'a>(
+    op: &str,
+    inputs: impl IntoIterator<Item = &'a Tensor>,
+) -> Result<()> {
+    if inputs.into_iter().any(Tensor::track_op) {
+        bail!("{op}: gradients are not supported; detach the inputs")
+    }
+    Ok(())
+}
+
+pub(super) struct Call {
+    spec: Spec,
+    operands: Operands,
+    shape: Shape,
+    /// A candle op returns one storage; the router leaves its ids here.
+    second: Cell<Option<Storage>>,
+}
+
+impl Call {
+    /// `shape` is that of each output.
+    pub fn new(spec: Spec, operands: Operands, shape: Shape) -> Self {
+        Self { spec, operands, shape, second: Cell::new(None) }
+    }
+
+    fn main(&self) -> &Tensor {
+        self.operands.tensors().next().expect("operands start with the main input")
+    }
+
+    pub fn run(&self) -> Result<Tensor> {
+        self.main().apply_op1_no_bwd(self)
+    }
+
+    pub fn run_for_two(&self) -> Result<(Tensor, Tensor)> {
+        let first = self.run()?;
+        let Some(second) = self.second.take() else {
+            bail!("{}: the backend gave one output of two", self.operands.op)
+        };
+        Ok((first, Tensor::from_storage(second, self.shape.clone(), BackpropOp::none(), false)))
+    }
+
+    pub fn run_in_place(&self) -> Result<()> {
+        self.main().inplace_op1(self)
+    }
+
+    /// Locks every buffer but the first, which candle has locked, and passes them to `body`.
+    fn with_others<S, R>(
+        &self,
+        on_device: fn(&Storage) -> Option<&S>,
+        body: impl FnOnce(&[&S]) -> Result<R>,
+    ) -> Result<R> {
+        let guards: Vec<_> =
+            self.operands.tensors().skip(1).map(|t| t.storage_and_layout().0).collect();
+        match guards.iter().map(|guard| on_device(guard)).collect::<Option<Vec<_>>>() {
+            Some(others) => body(&others),
+            None => bail!("{}: expected every operand on one device", self.operands.op),
+        }
+    }
+}
+
+fn on_cpu(storage: &Storage) -> Option<&CpuStorage> {
+    match storage {
+        Storage::Cpu(storage) => Some(storage),
+        _ => None,
+    }
+}
+
+impl CustomOp1 for Call {
+    fn name(&self) -> &'static str {
+        self.operands.op
+    }
+
+    fn cpu_fwd(&self, main: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
+        let (first, second) =
+            self.with_others(on_cpu, |others| cpu::run(&self.spec, main, others))?;
+        self.second.set(second.map(Storage::Cpu));
+        Ok((first, self.shape.clone()))
+    }
+}
+
+impl InplaceOp1 for Call {
+    fn name(&self) -> &'static str {
+        self.operands.op
+    }
+
+    fn cpu_fwd(&self, main: &mut CpuStorage, _: &Layout) -> Result<()> {
+        self.with_others(on_cpu, |others| cpu::run_in_place(&self.spec, main, others))
+    }
+}

@@ -1,0 +1,8 @@
+//! The public ops: builders that validate a call and hand it to a backend.
+
+mod call;
+pub(crate) mod experts;
+pub(crate) mod mul_mat_id;
+pub(crate) mod router;
+pub(crate) mod softmax;
+pub(crate) mod weights;

@@ -1,0 +1,46 @@
+//! Matrix products in which ids choose each row's matrix.
+
+use candle_core::{Result, Tensor};
+
+use super::call::{Call, refuse_gradients};
+use super::weights::ExpertWeights;
+use crate::spec::{MulMatIdSpec, Operands, Spec};
+
+/// `out[t, s, :] = weights[ids[t, s]] · xs[t, s % C, :]`.
+///
+/// `xs` is `[T, C, K]`, or `[T, K]` for C = 1, in F32, F16 or BF16. `ids` is `[T, k]` in U32, I32
+/// or I64. The result is `[T, k, N]` in the type of `xs`. An id may repeat; one that is negative
+/// or too large gives a row of zeros.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// use candle_moe_ops::{ExpertWeights, mul_mat_id};
+/// let matrices = Tensor::new(&[[[1f32, 0.]], [[0., 1.]]], &Device::Cpu)?;
+/// let xs = Tensor::new(&[[3f32, 4.]], &Device::Cpu)?;
+/// let ids = Tensor::new(&[[1i64, 0, -1]], &Device::Cpu)?;
+/// let ys = mul_mat_id(&ExpertWeights::from_tensor(&matrices)?, &xs, &ids)?;
+/// assert_eq!(ys.to_vec3::<f32>()?, [[[4.], [3.], [0.]]]);
+/// # candle_core::Result::Ok(())
+/// ```
+///
+/// # Errors
+/// If a shape, type or device does not fit.
+pub fn mul_mat_id(weights: &ExpertWeights, xs: &Tensor, ids: &Tensor) -> Result<Tensor> {
+    refuse_gradients("mul_mat_id", weights.tensors().chain([xs]))?;
+    let mut operands = Operands::new("mul_mat_id", xs);
+    let matrices = weights.matrices(&mut operands)?;
+    let spec = MulMatIdSpec::new(&mut operands, matrices, xs, ids)?;
+    let shape = (spec.tokens, spec.slots, spec.weights.n).into();
+    Call::new(Spec::MulMatId(spec), operands, shape).run()
+}
+
+/// `xs` `[.., K]` through the first matrix of `weights`, to F32 `[.., N]`. Errors name `op`.
+pub(crate) fn project(op: &'static str, weights: &ExpertWeights, xs: &Tensor) -> Result<Tensor> {
+    refuse_gradients(op, weights.tensors().chain([xs]))?;
+    let mut operands = Operands::new(op, xs);
+    let matrices = weights.matrices(&mut operands)?;
+    let spec = MulMatIdSpec::projection(&mut operands, matrices, xs)?;
+    let mut dims = xs.dims().to_vec();
+    dims[xs.rank() - 1] = spec.weights.n;
+    Call::new(Spec::MulMatId(spec), operands, dims.into()).run()
+}

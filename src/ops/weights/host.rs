@@ -1,0 +1,172 @@
+//! Builds weights in host memory, and moves them between the host and a device.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use candle_core::op::BackpropOp;
+use candle_core::{CpuStorage, DType, Device, Result, Storage, Tensor, bail};
+
+use super::ExpertWeights;
+use crate::cpu::{memory, pool};
+use crate::format::panel::{self, PANEL_ROWS};
+use crate::format::{Format, encode::encode};
+use crate::spec::{check_dims, checked_shape};
+
+/// Stored weights start on a cache line, so that no vector load straddles two.
+const ALIGNMENT: usize = 64;
+
+/// Fills a stack of matrices an expert at a time, so that a loader never holds a second copy.
+pub(crate) struct WeightsWriter {
+    op: &'static str,
+    format: Format,
+    dims: (usize, usize, usize),
+    storage: CpuStorage,
+    /// Bytes before the first aligned one.
+    padding: usize,
+}
+
+fn bytes_mut(storage: &mut CpuStorage) -> &mut [u8] {
+    match storage {
+        CpuStorage::F32(values) => bytemuck::cast_slice_mut(values),
+        CpuStorage::F16(values) => bytemuck::cast_slice_mut(values),
+        CpuStorage::BF16(values) => bytemuck::cast_slice_mut(values),
+        CpuStorage::U8(values) => values,
+        _ => unreachable!("weights are stored as F32, F16, BF16 or U8"),
+    }
+}
+
+impl WeightsWriter {
+    /// Matrices of zeros. Errors name `op`.
+    pub fn new(op: &'static str, format: Format, dims: (usize, usize, usize)) -> Result<Self> {
+        checked_shape(op, &[dims.0, dims.1.saturating_add(PANEL_ROWS), dims.2])?;
+        format.check_row_len(op, dims.2)?;
+        let (dtype, shape) = Self::stored_as(format, dims);
+        let mut storage =
+            memory::zeroed_storage(dtype, shape.iter().product::<usize>() + ALIGNMENT)?;
+        let padding = bytes_mut(&mut storage).as_ptr().addr().wrapping_neg() % ALIGNMENT;
+        Ok(Self { op, format, dims, storage, padding })
+    }
+
+    fn stored_as(format: Format, (experts, n, k): (usize, usize, usize)) -> (DType, [usize; 3]) {
+        match format.dtype() {
+            Some(dtype) => (dtype, [experts, n, k]),
+            None => {
+                (DType::U8, [experts, n.div_ceil(PANEL_ROWS), PANEL_ROWS * format.row_bytes(k)])
+            }
+        }
+    }
+
+    /// Calls `fill` on all cores for each run of up to 16 rows in `count` matrices from `first` on,
+    /// with the rows' numbers, counted from that matrix, and the bytes that store them.
+    fn fill(
+        &mut self,
+        first: usize,
+        count: usize,
+        fill: impl Fn(std::ops::Range<usize>, &mut [u8]) + Sync,
+    ) {
+        let (n, row_bytes) = (self.dims.1, self.format.row_bytes(self.dims.2));
+        let stored_rows =
+            if self.format.dtype().is_some() { n } else { n.next_multiple_of(PANEL_ROWS) };
+        let matrix_bytes = stored_rows * row_bytes;
+        let bytes = &mut bytes_mut(&mut self.storage)[self.padding + first * matrix_bytes..];
+        let is_dense = self.format.dtype().is_some();
+        pool::for_each_chunk(
+            &mut bytes[..count * matrix_bytes],
+            PANEL_ROWS * row_bytes,
+            |index, chunk| {
+                let row = index * PANEL_ROWS;
+                if is_dense {
+                    return fill(row..row + chunk.len() / row_bytes, chunk);
+                }
+                let (matrix, row) = (row / stored_rows, row % stored_rows);
+                fill(matrix * n + row..matrix * n + n.min(row + PANEL_ROWS), chunk);
+            },
+        );
+    }
+
+    /// Stores whole matrices in GGUF's byte layout, from matrix `first` on.
+    pub fn write_bytes(&mut self, first: usize, blocks: &[u8]) -> Result<()> {
+        let (format, (experts, n, k)) = (self.format, self.dims);
+        let row_bytes = format.row_bytes(k);
+        let count = blocks.len().checked_div(n * row_bytes).unwrap_or(0);
+        if count * n * row_bytes != blocks.len() || first + count > experts {
+            let (op, len) = (self.op, blocks.len());
+            bail!(
+                "{op}: {len} bytes are not whole matrices from {first} on of {:?} in {format}",
+                self.dims
+            )
+        }
+        self.fill(first, count, |rows, stored| {
+            let rows = &blocks[rows.start * row_bytes..rows.end * row_bytes];
+            match format.dtype() {
+                Some(_) => stored.copy_from_slice(rows),
+                None => panel::pack(format, rows, stored),
+            }
+        });
+        Ok(())
+    }
+
+    /// Rounds `matrix` `[N, K]`, of any float type, layout and device, into matrix `expert`.
+    pub fn write_floats(&mut self, expert: usize, matrix: &Tensor) -> Result<()> {
+        let (op, format, (_, n, k)) = (self.op, self.format, self.dims);
+        check_dims(op, "an expert's weights", matrix, &[n, k])?;
+        let failed = AtomicBool::new(false);
+        with_bytes(&matrix.detach().to_dtype(DType::F32)?, |bytes| {
+            let values: &[f32] = bytemuck::cast_slice(bytes);
+            self.fill(expert, 1, |rows, stored| {
+                let values = &values[rows.start * k..rows.end * k];
+                let mut blocks = vec![0; format.row_bytes(values.len())];
+                let finite = values.iter().fold(true, |finite, value| finite & value.is_finite());
+                if !(finite && encode(format, values, &mut blocks)) {
+                    return failed.store(true, Relaxed);
+                }
+                match format.dtype() {
+                    Some(_) => stored.copy_from_slice(&blocks),
+                    None => panel::pack(format, &blocks, stored),
+                }
+            });
+        })?;
+        if failed.into_inner() {
+            bail!(
+                "{op}: expected finite weights that {format} can hold, got NaN, an infinity or too large a value in expert {expert}"
+            )
+        }
+        Ok(())
+    }
+
+    pub fn finish(self, device: &Device) -> Result<ExpertWeights> {
+        let (dtype, shape) = Self::stored_as(self.format, self.dims);
+        let len = shape.iter().product();
+        let padded = Tensor::from_storage(
+            Storage::Cpu(self.storage),
+            len + ALIGNMENT,
+            BackpropOp::none(),
+            false,
+        );
+        let stored =
+            padded.narrow(0, self.padding / dtype.size_in_bytes(), len)?.reshape(&shape)?;
+        Ok(ExpertWeights::plain(self.format, self.dims, move_to(&stored, device)?))
+    }
+}
+
+/// `tensor` on `device`. candle moves a view's whole storage, so a view is compacted first.
+pub(super) fn move_to(tensor: &Tensor, device: &Device) -> Result<Tensor> {
+    if tensor.device().same_device(device) {
+        return Ok(tensor.clone());
+    }
+    tensor.force_contiguous()?.to_device(device)
+}
+
+/// Passes the row-major bytes of a non-empty F32, F16, BF16 or U8 `tensor` to `body`.
+pub(super) fn with_bytes<R>(tensor: &Tensor, body: impl FnOnce(&[u8]) -> R) -> Result<R> {
+    let tensor = move_to(&tensor.detach(), &Device::Cpu)?.contiguous()?;
+    let (storage, layout) = tensor.storage_and_layout();
+    let bytes: &[u8] = match &*storage {
+        Storage::Cpu(CpuStorage::F32(values)) => bytemuck::cast_slice(values),
+        Storage::Cpu(CpuStorage::F16(values)) => bytemuck::cast_slice(values),
+        Storage::Cpu(CpuStorage::BF16(values)) => bytemuck::cast_slice(values),
+        Storage::Cpu(CpuStorage::U8(values)) => values,
+        _ => unreachable!("weights are stored as F32, F16, BF16 or U8"),
+    };
+    let size = tensor.dtype().size_in_bytes();
+    Ok(body(&bytes[layout.start_offset() * size..][..tensor.elem_count() * size]))
+}

@@ -1,0 +1,116 @@
+//! A validated pass through a set of experts.
+
+use candle_core::{Result, Tensor, bail};
+
+use super::{Matrices, Operands, Rows, check_finite, matmul::count_tokens};
+
+/// What an expert computes from its gate projection `g` and its up projection `u`.
+///
+/// An ungated expert applies the part that depends on `g` alone to its up projection.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub enum Activation {
+    /// `g * sigmoid(g) * u`.
+    #[default]
+    Silu,
+    /// GELU in its tanh form, times `u`.
+    GeluTanh,
+    /// `max(g, 0)² * u`.
+    Relu2,
+    /// `silu(min(g, limit)) * clamp(u, -limit, limit)`.
+    ClampedSilu {
+        /// Positive.
+        limit: f64,
+    },
+    /// gpt-oss's: with `g` and `u` limited as in `ClampedSilu`, `g * sigmoid(alpha * g) * (u + 1)`.
+    SwigluOai {
+        /// Finite.
+        alpha: f64,
+        /// Positive.
+        limit: f64,
+    },
+}
+
+impl Activation {
+    pub(crate) fn check(self, op: &str) -> Result<()> {
+        if let Self::SwigluOai { alpha, .. } = self {
+            check_finite(op, "activation alpha", alpha)?;
+        }
+        match self {
+            Self::ClampedSilu { limit } | Self::SwigluOai { limit, .. }
+                if limit.is_nan() || limit <= 0.0 =>
+            {
+                bail!("{op}: expected a positive activation limit, got {limit}")
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// `down(activation(gate(x), up(x)))`. Gate and up are `[E, F, H]` and down is `[E, H, F]`.
+#[derive(Debug)]
+pub(crate) struct Mlp {
+    pub gate: Option<Matrices>,
+    pub up: Matrices,
+    pub down: Matrices,
+    pub activation: Activation,
+}
+
+/// One expert that every token passes through.
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub mlp: Mlp,
+    /// F32: `tokens` rows of one logit, whose sigmoid weighs the expert's output.
+    pub logits: Option<Rows>,
+}
+
+/// `out[t] = Σ weights[t, s] * routed[ids[t, s] - first_id](xs[t]) + shared(xs[t])`, in `xs`'s
+/// type. A slot whose id is out of range adds nothing, whatever its weight.
+#[derive(Debug)]
+pub(crate) struct ExpertsSpec {
+    pub routed: Mlp,
+    pub shared: Option<Shared>,
+    pub first_id: u32,
+    /// The routing weight multiplies the expert's input, as in Llama 4, and not its output.
+    pub weigh_input: bool,
+    pub tokens: usize,
+    pub slots: usize,
+    pub xs: Rows,
+    /// `tokens` rows of `slots` entries each.
+    pub ids: Rows,
+    pub weights: Rows,
+}
+
+impl ExpertsSpec {
+    /// `weights` and `ids` come from one `Routing`, so they agree with each other.
+    pub fn new(
+        operands: &mut Operands,
+        routed: Mlp,
+        xs: &Tensor,
+        weights: &Tensor,
+        ids: &Tensor,
+    ) -> Result<Self> {
+        let op = operands.op;
+        let tokens = count_tokens(op, xs, routed.up.k)?;
+        let leading = &xs.dims()[..xs.rank() - 1];
+        let slots = match ids.dims().split_last() {
+            Some((&slots, rest)) if rest == leading || rest == [tokens] => slots,
+            _ => bail!(
+                "{op}: expected a routing of shape {leading:?} + [k] for xs {:?}, got {:?}",
+                xs.dims(),
+                ids.dims()
+            ),
+        };
+        Ok(Self {
+            routed,
+            shared: None,
+            first_id: 0,
+            weigh_input: false,
+            tokens,
+            slots,
+            xs: operands.rows("xs", xs)?,
+            ids: operands.rows("the routing's ids", ids)?,
+            weights: operands.rows("the routing's weights", weights)?,
+        })
+    }
+}

@@ -1,0 +1,97 @@
+//! A validated `mul_mat_id`.
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use super::{ACTIVATION_TYPES, ID_TYPES, Operands, Rows, check_dtype, checked_shape};
+use crate::format::Format;
+
+/// `experts` matrices of `n` rows by `k` columns. Matrix `e` gives
+/// `scale[e] * (W[e] · x) + bias[e]`.
+#[derive(Clone, Debug)]
+pub(crate) struct Matrices {
+    pub format: Format,
+    pub experts: usize,
+    pub n: usize,
+    pub k: usize,
+    pub buffer: usize,
+    /// This and the strides count elements of a dense format, and bytes of a quantised one, where
+    /// they are multiples of 16.
+    pub offset: usize,
+    pub expert_stride: usize,
+    /// From one dense row to the next, or from one panel of 16 quantised rows to the next.
+    /// Entries of a dense row are adjacent.
+    pub row_stride: usize,
+    /// F32: one row of `experts` adjacent entries.
+    pub scale: Option<Rows>,
+    /// F32: `experts` rows of `n` adjacent entries.
+    pub bias: Option<Rows>,
+    /// Activations must not be rounded.
+    pub exact: bool,
+}
+
+/// `out[t, s, :] = weights[ids[t, s]] · xs[t * inputs + s % inputs]`, and zeros for an invalid id.
+#[derive(Debug)]
+pub(crate) struct MulMatIdSpec {
+    pub weights: Matrices,
+    pub tokens: usize,
+    pub slots: usize,
+    /// Rows of `xs` for each token: C.
+    pub inputs: usize,
+    pub xs: Rows,
+    /// `tokens` rows of `slots` ids. `None` is one slot that picks matrix 0: a plain projection.
+    pub ids: Option<Rows>,
+    pub out_dtype: DType,
+}
+
+impl MulMatIdSpec {
+    pub fn new(
+        operands: &mut Operands,
+        weights: Matrices,
+        xs: &Tensor,
+        ids: &Tensor,
+    ) -> Result<Self> {
+        let (op, k) = (operands.op, weights.k);
+        check_dtype(op, "xs", xs, ACTIVATION_TYPES)?;
+        check_dtype(op, "ids", ids, ID_TYPES)?;
+        let (tokens, inputs) = match *xs.dims() {
+            [tokens, width] if width == k => (tokens, 1),
+            [tokens, inputs, width] if width == k && inputs > 0 => (tokens, inputs),
+            _ => bail!(
+                "{op}: expected xs of shape [T, {k}] or [T, C, {k}] with C >= 1, got {:?}",
+                xs.dims()
+            ),
+        };
+        let slots = match *ids.dims() {
+            [rows, slots] if rows == tokens => slots,
+            _ => bail!("{op}: expected ids of shape [{tokens}, k], got {:?}", ids.dims()),
+        };
+        checked_shape(op, &[tokens, slots, weights.n])?;
+        Ok(Self {
+            weights,
+            tokens,
+            slots,
+            inputs,
+            xs: operands.rows("xs", xs)?,
+            ids: Some(operands.rows("ids", ids)?),
+            out_dtype: xs.dtype(),
+        })
+    }
+
+    /// Every row of `xs` `[.., K]` through matrix 0, to F32.
+    pub fn projection(operands: &mut Operands, weights: Matrices, xs: &Tensor) -> Result<Self> {
+        let tokens = count_tokens(operands.op, xs, weights.k)?;
+        checked_shape(operands.op, &[tokens, weights.n])?;
+        let xs = operands.rows("xs", xs)?;
+        Ok(Self { weights, tokens, slots: 1, inputs: 1, xs, ids: None, out_dtype: DType::F32 })
+    }
+}
+
+/// Checks activations `[.., width]` and counts their rows.
+pub(super) fn count_tokens(op: &str, xs: &Tensor, width: usize) -> Result<usize> {
+    check_dtype(op, "xs", xs, ACTIVATION_TYPES)?;
+    checked_shape(op, xs.dims())?;
+    match xs.dims().split_last() {
+        Some((&last, leading)) if last == width => Ok(leading.iter().product()),
+        _ => bail!("{op}: expected xs of shape [.., {width}], got {:?}", xs.dims()),
+    }
+}

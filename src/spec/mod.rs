@@ -1,0 +1,71 @@
+//! Validated calls as plain data. A constructor here checks everything; a backend trusts the result.
+
+mod experts;
+mod matmul;
+mod operands;
+mod router;
+mod softmax;
+
+use candle_core::{DType, Result, Shape, Tensor, bail};
+
+pub use experts::Activation;
+pub(crate) use experts::{ExpertsSpec, Mlp, Shared};
+pub(crate) use matmul::{Matrices, MulMatIdSpec};
+pub(crate) use operands::{Operands, Rows};
+pub use router::{GroupScore, Scoring};
+pub(crate) use router::{Groups, RouterOptions, RouterSpec};
+pub use softmax::NonFinite;
+pub(crate) use softmax::{SoftmaxOptions, SoftmaxSpec};
+
+/// One call of one op.
+#[derive(Debug)]
+pub(crate) enum Spec {
+    Softmax(SoftmaxSpec),
+    Router(RouterSpec),
+    MulMatId(MulMatIdSpec),
+    Experts(Box<ExpertsSpec>),
+}
+
+/// The types that activations may have.
+pub(crate) const ACTIVATION_TYPES: &[DType] = &[DType::F32, DType::F16, DType::BF16];
+pub(crate) const FLOAT_TYPES: &[DType] = &[DType::F32, DType::F16, DType::BF16, DType::F64];
+pub(crate) const ID_TYPES: &[DType] = &[DType::U32, DType::I32, DType::I64];
+
+pub(crate) fn check_dtype(op: &str, what: &str, tensor: &Tensor, allowed: &[DType]) -> Result<()> {
+    if !allowed.contains(&tensor.dtype()) {
+        bail!("{op}: expected {what} in one of {allowed:?}, got {:?}", tensor.dtype())
+    }
+    Ok(())
+}
+
+pub(crate) fn check_dims(op: &str, what: &str, tensor: &Tensor, dims: &[usize]) -> Result<()> {
+    if tensor.dims() != dims {
+        bail!("{op}: expected {what} of shape {dims:?}, got {:?}", tensor.dims())
+    }
+    Ok(())
+}
+
+pub(crate) fn check_device(op: &str, what: &str, tensor: &Tensor, beside: &Tensor) -> Result<()> {
+    if !tensor.device().same_device(beside.device()) {
+        let (expected, got) = (beside.device().location(), tensor.device().location());
+        bail!("{op}: expected {what} on {expected:?}, got {got:?}")
+    }
+    Ok(())
+}
+
+/// Refuses an option that is not finite once rounded to f32.
+pub(crate) fn check_finite(op: &str, what: &str, value: f64) -> Result<()> {
+    if !(value as f32).is_finite() {
+        bail!("{op}: expected a finite {what}, got {value:e}")
+    }
+    Ok(())
+}
+
+/// A shape whose non-zero sizes, at 8 bytes an element, fit an `isize`. Broadcast views can claim
+/// sizes that do not.
+pub(crate) fn checked_shape(op: &str, dims: &[usize]) -> Result<Shape> {
+    match dims.iter().try_fold(8usize, |bytes, &size| bytes.checked_mul(size.max(1))) {
+        Some(bytes) if isize::try_from(bytes).is_ok() => Ok(Shape::from_dims(dims)),
+        _ => bail!("{op}: the size of shape {dims:?} overflows"),
+    }
+}
