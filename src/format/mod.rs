@@ -1,7 +1,9 @@
 //! Weight formats: one table of block layouts, and the conversions that follow from it.
 
+mod block;
 pub(crate) mod decode;
 pub(crate) mod encode;
+mod fit;
 pub(crate) mod panel;
 
 use std::{fmt, str::FromStr};
