@@ -3,6 +3,8 @@
 
 mod cpu;
 mod format;
+#[cfg(any(feature = "cuda", feature = "metal", feature = "_test-hooks"))]
+mod gpu;
 #[cfg(feature = "_test-hooks")]
 #[doc(hidden)]
 pub mod hooks;

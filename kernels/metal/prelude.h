@@ -1,0 +1,105 @@
+// The Metal spelling of what shared device code uses. cuda/prelude.h documents each name.
+
+#include <metal_stdlib>
+
+using namespace metal;
+
+#define DIALECT_METAL 1
+
+typedef uchar u8;
+typedef ushort u16;
+typedef uint u32;
+typedef ulong u64;
+typedef char i8;
+typedef short i16;
+typedef int i32;
+typedef long i64;
+
+#define DEVICE device
+#define SHARED threadgroup
+#define PRIVATE thread
+#define CONSTANT constant
+#define TABLE constant
+
+#define FN inline __attribute__((always_inline))
+#define UNROLL _Pragma("clang loop unroll(full)")
+#define NO_UNROLL _Pragma("clang loop unroll(disable)")
+
+#define IN(index, type, name) const device type* name [[buffer(index)]]
+#define OUT(index, type, name) device type* name [[buffer(index)]]
+
+#define ENTRY_POINT(name, threads, blocks, Args, ...)                    \
+    [[max_total_threads_per_threadgroup(threads)]] kernel void name(     \
+        constant Args& args [[buffer(0)]], __VA_ARGS__,                  \
+        threadgroup uint4* block_memory [[threadgroup(0)]],              \
+        uint builtin_lane [[thread_index_in_simdgroup]],                 \
+        uint builtin_warp [[simdgroup_index_in_threadgroup]],            \
+        uint builtin_warps [[simdgroups_per_threadgroup]],               \
+        uint3 builtin_block [[threadgroup_position_in_grid]])
+
+#define THIS_THREAD                                                                         \
+    make_thread(builtin_lane, builtin_warp, builtin_warps, builtin_block.x, builtin_block.y, \
+                builtin_block.z, (threadgroup u8*)block_memory)
+
+FN uint2 make_uint2(u32 x, u32 y) { return uint2(x, y); }
+FN uint4 make_uint4(u32 x, u32 y, u32 z, u32 w) { return uint4(x, y, z, w); }
+FN float2 make_float2(float x, float y) { return float2(x, y); }
+FN float4 make_float4(float x, float y, float z, float w) { return float4(x, y, z, w); }
+
+FN void block_barrier() { threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device); }
+FN void warp_barrier() { simdgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device); }
+
+template <class T> FN T shuffle(T value, u32 lane) { return simd_shuffle(value, (ushort)lane); }
+template <class T> FN T shuffle_xor(T value, u32 mask) { return simd_shuffle_xor(value, (ushort)mask); }
+FN u32 ballot(bool vote) { return (u32)(simd_vote::vote_t)simd_ballot(vote); }
+
+FN u32 atomic_add_shared(threadgroup u32* counter, u32 value) {
+    return atomic_fetch_add_explicit((threadgroup atomic_uint*)counter, value, memory_order_relaxed);
+}
+FN u32 atomic_add_device(device u32* counter, u32 value) {
+    return atomic_fetch_add_explicit((device atomic_uint*)counter, value, memory_order_relaxed);
+}
+
+FN u32 count_ones(u32 bits) { return popcount(bits); }
+
+FN i32 dp4a(u32 a, u32 b, i32 sum) {
+    const char4 x = as_type<char4>(a), y = as_type<char4>(b);
+    return sum + (i32)x.x * y.x + (i32)x.y * y.y + (i32)x.z * y.z + (i32)x.w * y.w;
+}
+
+FN u32 float_to_bits(float value) { return as_type<uint>(value); }
+FN float bits_to_float(u32 bits) { return as_type<float>(bits); }
+FN float f16_to_float(u16 bits) { return (float)as_type<half>(bits); }
+FN u16 float_to_f16(float value) { return as_type<ushort>((half)value); }
+
+// In integers, as `bfloat` needs Metal 3.1.
+FN u16 float_to_bf16(float value) {
+    const u32 bits = float_to_bits(value);
+    if ((bits & 0x7fffffffu) > 0x7f800000u) return 0x7fff;
+    return (u16)((bits + 0x7fffu + (bits >> 16 & 1)) >> 16);
+}
+
+// Metal has no double, but candle can hold F64 tensors there. Rounds to nearest even, and flushes
+// what would be subnormal, as Apple's GPUs do.
+FN float f64_to_float(u64 bits) {
+    const u32 sign = (u32)(bits >> 32) & 0x80000000u;
+    const u64 size = bits << 1 >> 1, rebias = (u64)(1023 - 127) << 52;
+    if (size > (u64)0x7ff << 52) return bits_to_float(0x7fc00000u);
+    if (size < rebias + ((u64)1 << 52)) return bits_to_float(sign);
+    const u64 rounded = (size - rebias + 0x0fffffffu + (size >> 29 & 1)) >> 29;
+    return bits_to_float(sign | (rounded < 0x7f800000u ? (u32)rounded : 0x7f800000u));
+}
+
+FN float max32(float a, float b) { return fmax(a, b); }
+FN float min32(float a, float b) { return fmin(a, b); }
+FN float abs32(float x) { return fabs(x); }
+FN float rint32(float x) { return rint(x); }
+FN float fma32(float a, float b, float c) { return fma(a, b, c); }
+FN float exp32(float x) { return precise::exp(x); }
+FN float log32(float x) { return precise::log(x); }
+FN float sqrt32(float x) { return precise::sqrt(x); }
+
+// From 10 on the result rounds to 1; the limit keeps any exponential inside from overflowing.
+FN float tanh32(float x) { return precise::tanh(x > 10.0f ? 10.0f : x < -10.0f ? -10.0f : x); }
+
+FN float mul_rounded(float a, float b) { return fma(a, b, 0.0f); }

@@ -1,0 +1,74 @@
+//! Which files make up each unit of device code.
+//!
+//! `build.rs` and the emulator both compile what [`Family::source`] gives, so this file uses only
+//! `std`. Files are joined and never `#include`d, as Metal compiles from one string.
+
+use std::{fmt::Write, io};
+
+/// A flavour of C++ for GPUs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Dialect {
+    /// CUDA C++.
+    Cuda,
+    /// The Metal Shading Language.
+    Metal,
+}
+
+/// Kernels that share their source files.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Family {
+    /// Unique among families.
+    pub name: &'static str,
+    /// Paths in `kernels/`, in order. One in `cuda/` or `metal/` is for that dialect only.
+    pub files: &'static [&'static str],
+    /// Each is compiled by itself, with `VARIANT` defined as its name and `VARIANT_<name>` as 1.
+    pub variants: &'static [&'static str],
+    /// The dialects that have this family.
+    pub dialects: &'static [Dialect],
+}
+
+const BOTH: &[Dialect] = &[Dialect::Cuda, Dialect::Metal];
+
+/// What comes before every family's own files.
+const PRELUDE: &[&str] = &["cuda/prelude.h", "metal/prelude.h", "shared/common.h"];
+
+/// Softmax, by element type. Metal has no `f64`, and that variant has no kernels there.
+pub static SOFTMAX: Family = Family {
+    name: "softmax",
+    files: &["shared/softmax_row.h", "shared/softmax.h"],
+    variants: &["f32", "f16", "bf16", "f64"],
+    dialects: BOTH,
+};
+
+/// The router.
+pub static ROUTER: Family =
+    Family { name: "router", files: &["shared/router.h"], variants: &["all"], dialects: BOTH };
+
+/// Every family.
+pub static FAMILIES: &[&Family] = &[&SOFTMAX, &ROUTER];
+
+impl Family {
+    /// Names one variant, uniquely among all families.
+    pub fn unit(&self, variant: &str) -> String {
+        format!("{}_{variant}", self.name)
+    }
+
+    /// The whole text of one variant. `read` gives the text of a path in `kernels/`.
+    pub fn source(
+        &self,
+        dialect: Dialect,
+        variant: &str,
+        mut read: impl FnMut(&str) -> io::Result<String>,
+    ) -> io::Result<String> {
+        let foreign = match dialect {
+            Dialect::Cuda => "metal/",
+            Dialect::Metal => "cuda/",
+        };
+        let mut text = format!("#define VARIANT {variant}\n#define VARIANT_{variant} 1\n");
+        for path in PRELUDE.iter().chain(self.files).filter(|path| !path.starts_with(foreign)) {
+            writeln!(text, "#line 1 \"kernels/{path}\"\n{}", read(path)?)
+                .map_err(io::Error::other)?;
+        }
+        Ok(text)
+    }
+}

@@ -1,0 +1,54 @@
+//! What a plan needs to know about a device.
+
+use crate::gpu::family::Dialect;
+
+/// Threads in a warp, which Metal calls a SIMD-group.
+pub const WARP: u32 = 32;
+
+/// A device's vendor and limits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target {
+    /// The vendor's language.
+    pub dialect: Dialect,
+    /// On CUDA, the one that the kernels were compiled for, such as 90. On Metal, 0.
+    pub compute_capability: u32,
+    /// Multiprocessors, or an estimate of the GPU's cores.
+    pub multiprocessors: u32,
+    /// The most shared memory that one block may have.
+    pub max_shared_bytes: u32,
+    /// Prefer plain kernels to tuned ones.
+    pub plain: bool,
+}
+
+impl Target {
+    /// An NVIDIA H100.
+    pub const H100: Self = Self {
+        dialect: Dialect::Cuda,
+        compute_capability: 90,
+        multiprocessors: 132,
+        max_shared_bytes: 227 << 10,
+        plain: false,
+    };
+    /// An NVIDIA T4, of the oldest generation that the kernels support.
+    pub const T4: Self = Self {
+        compute_capability: 75,
+        multiprocessors: 40,
+        max_shared_bytes: 64 << 10,
+        ..Self::H100
+    };
+    /// Any Apple GPU. Metal does not tell its number of cores.
+    pub const APPLE: Self = Self {
+        dialect: Dialect::Metal,
+        compute_capability: 0,
+        multiprocessors: 32,
+        max_shared_bytes: 32 << 10,
+        plain: false,
+    };
+
+    /// The most threads in a block, for both vendors.
+    pub const MAX_THREADS: u32 = 1024;
+    /// The most blocks along each axis of a grid: CUDA's limits, kept on Metal too.
+    pub const MAX_GRID: [usize; 3] = [i32::MAX as usize, 65_535, 65_535];
+    /// Metal's 31 buffer slots, less one for the arguments.
+    pub const MAX_BINDINGS: usize = 30;
+}
