@@ -1,13 +1,13 @@
 //! The MoE layer: a gate projection, a router and experts. It owns no kernel.
 
-use candle_core::{Device, Module, Result, Tensor, bail};
+use candle_core::{D, DType, Device, Module, Result, Tensor, bail};
 use candle_nn::Linear;
 
 use crate::ops::experts::Experts;
 use crate::ops::mul_mat_id::project;
 use crate::ops::router::{Router, Routing};
 use crate::ops::weights::ExpertWeights;
-use crate::spec::check_device;
+use crate::spec::{ACTIVATION_TYPES, check_device, check_dtype};
 
 const OP: &str = "MoeLayer";
 
@@ -18,6 +18,35 @@ pub struct MoeLayer {
     router: Router,
     experts: Experts,
     shared: Option<(Experts, Option<ExpertWeights>)>,
+    norms: Option<InputNorms>,
+    latent: Option<Latent>,
+}
+
+/// Gemma 4's RMS norms: the router and the experts each read the input through their own.
+#[derive(Clone, Debug)]
+struct InputNorms {
+    /// F32 `[H]`, both.
+    router: Tensor,
+    experts: Tensor,
+    eps: f64,
+}
+
+impl InputNorms {
+    /// F32 `xs` over its root mean square, times `weight`. candle's fused norm would wake a second
+    /// thread pool, and would drop a gradient in silence.
+    fn apply(&self, xs: &Tensor, weight: &Tensor) -> Result<Tensor> {
+        let root = (xs.sqr()?.mean_keepdim(D::Minus1)? + self.eps)?.sqrt()?;
+        xs.broadcast_div(&root)?.broadcast_mul(weight)
+    }
+}
+
+/// Nemotron's projections into and out of the narrower space in which its routed experts work.
+#[derive(Clone, Debug)]
+pub(crate) struct Latent {
+    /// `(1, L, H)`.
+    pub down: ExpertWeights,
+    /// `(1, H, L)`.
+    pub up: ExpertWeights,
 }
 
 /// A `Linear` for the crate's own dense kernel, which gives the same bits at any batch size.
@@ -46,8 +75,19 @@ impl MoeLayer {
     /// # Errors
     /// If the shapes or devices disagree, or the router's options do not fit E experts.
     pub fn new(gate: Linear, router: Router, experts: Experts) -> Result<Self> {
+        Self::with_latent(gate, router, experts, None)
+    }
+
+    /// [`new`](Self::new), for `experts` that may work in a `latent` space whose shapes fit them.
+    pub(crate) fn with_latent(
+        gate: Linear,
+        router: Router,
+        experts: Experts,
+        latent: Option<Latent>,
+    ) -> Result<Self> {
         let up = experts.up();
-        let gate = projection("a gate", &gate, up.dims().2, up.stored())?;
+        let hidden = latent.as_ref().map_or(up, |latent| &latent.down).dims().2;
+        let gate = projection("a gate", &gate, hidden, up.stored())?;
         let count = gate.dims().1;
         if experts.ids().end > count {
             bail!(
@@ -56,7 +96,16 @@ impl MoeLayer {
             )
         }
         router.check(OP, count, up.stored())?;
-        Ok(Self { gate, router, experts, shared: None })
+        Ok(Self { gate, router, experts, shared: None, norms: None, latent })
+    }
+
+    /// Gives the router and the experts RMS norms with these F32 weights `[H]`. The router's
+    /// input is also divided by the root of H.
+    pub(crate) fn input_norms(self, router: Tensor, experts: Tensor, eps: f64) -> Result<Self> {
+        if !(eps.is_finite() && eps >= 0.0) {
+            bail!("{OP}: expected a finite RMS norm epsilon of 0 or more, got {eps}")
+        }
+        Ok(Self { norms: Some(InputNorms { router, experts, eps }), ..self })
     }
 
     /// Adds the output of one `expert` (E = 1) that every token passes through, times the sigmoid
@@ -84,7 +133,11 @@ impl MoeLayer {
     /// # Errors
     /// If the shape, type or device of `xs` does not fit.
     pub fn route(&self, xs: &Tensor) -> Result<Routing> {
-        self.router.route(&project(OP, &self.gate, xs)?)
+        let Some(norms) = &self.norms else {
+            return self.router.route(&project(OP, &self.gate, xs)?);
+        };
+        let weight = (&norms.router / (self.gate.dims().2 as f64).sqrt())?;
+        self.router.route(&project(OP, &self.gate, &norms.apply(&self.widened(xs)?, &weight)?)?)
     }
 
     /// The layer's output for a given `routing` `[.., k]`, shared expert included.
@@ -92,12 +145,46 @@ impl MoeLayer {
     /// # Errors
     /// If a shape, type or device does not fit.
     pub fn forward_routed(&self, xs: &Tensor, routing: &Routing) -> Result<Tensor> {
-        let Some((expert, gate)) = self.shared.as_ref().filter(|_| self.experts.ids().contains(&0))
-        else {
-            return self.experts.forward(xs, routing);
+        let ys = match (&self.norms, &self.latent) {
+            (None, None) => return self.mix(xs, routing),
+            (None, Some(_)) => self.mix(&self.widened(xs)?, routing)?,
+            (Some(norms), _) => {
+                self.mix(&norms.apply(&self.widened(xs)?, &norms.experts)?, routing)?
+            }
         };
-        let logits = gate.as_ref().map(|gate| project(OP, gate, xs)).transpose()?;
-        self.experts.forward_with(xs, routing, Some((expert, logits.as_ref())))
+        ys.to_dtype(xs.dtype())
+    }
+
+    /// `xs`, checked, as F32: a layer of several steps rounds only its result.
+    fn widened(&self, xs: &Tensor) -> Result<Tensor> {
+        let hidden = self.gate.dims().2;
+        check_dtype(OP, "xs", xs, ACTIVATION_TYPES)?;
+        check_device(OP, "xs", xs, self.gate.stored())?;
+        if xs.dims().last() != Some(&hidden) {
+            bail!("{OP}: expected xs of shape [.., {hidden}], got {:?}", xs.dims())
+        }
+        xs.to_dtype(DType::F32)
+    }
+
+    /// The routed experts' weighted sum, plus the shared expert.
+    fn mix(&self, xs: &Tensor, routing: &Routing) -> Result<Tensor> {
+        let shared = self.shared.as_ref().filter(|_| self.experts.ids().contains(&0));
+        let gate = shared.and_then(|(_, gate)| gate.as_ref());
+        let logits = gate.map(|gate| project(OP, gate, xs)).transpose()?;
+        let Some(Latent { down, up }) = &self.latent else {
+            let shared = shared.map(|(expert, _)| (expert, logits.as_ref()));
+            return self.experts.forward_with(xs, routing, shared);
+        };
+        let routed = project(OP, up, &self.experts.forward(&project(OP, down, xs)?, routing)?)?;
+        let Some((expert, _)) = shared else { return Ok(routed) };
+        // The shared expert works at the full width, so it cannot join the routed experts' passes.
+        let slots = [&xs.dims()[..xs.rank() - 1], &[1]].concat();
+        let weights = match logits {
+            Some(logits) => candle_nn::ops::sigmoid(&logits)?,
+            None => Tensor::ones(&slots[..], DType::F32, xs.device())?,
+        };
+        let ids = Tensor::zeros(slots, DType::U32, xs.device())?;
+        routed + expert.clone().first_id(0).forward(xs, &Routing::new(weights, ids)?)?
     }
 
     /// The routed experts.
@@ -114,11 +201,20 @@ impl MoeLayer {
             let gate = gate.as_ref().map(|gate| gate.to_device(device)).transpose()?;
             Result::Ok((expert.to_device(device)?, gate))
         });
+        let norms = self.norms.as_ref().map(|InputNorms { router, experts, eps }| {
+            let (router, experts) = (router.to_device(device)?, experts.to_device(device)?);
+            Result::Ok(InputNorms { router, experts, eps: *eps })
+        });
+        let latent = self.latent.as_ref().map(|Latent { down, up }| {
+            Result::Ok(Latent { down: down.to_device(device)?, up: up.to_device(device)? })
+        });
         Ok(Self {
             gate: self.gate.to_device(device)?,
             router: self.router.to_device(device)?,
             experts: self.experts.to_device(device)?,
             shared: shared.transpose()?,
+            norms: norms.transpose()?,
+            latent: latent.transpose()?,
         })
     }
 }

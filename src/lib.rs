@@ -9,11 +9,14 @@ mod gpu;
 #[doc(hidden)]
 pub mod hooks;
 mod layer;
+mod load;
 mod ops;
 mod spec;
 
 pub use format::Format;
 pub use layer::MoeLayer;
+pub use load::config::MoeConfig;
+pub use load::gguf::Gguf;
 pub use ops::experts::Experts;
 pub use ops::mul_mat_id::mul_mat_id;
 pub use ops::router::{Router, Routing};

@@ -157,7 +157,7 @@ pub(super) fn move_to(tensor: &Tensor, device: &Device) -> Result<Tensor> {
 }
 
 /// Passes the row-major bytes of a non-empty F32, F16, BF16 or U8 `tensor` to `body`.
-pub(super) fn with_bytes<R>(tensor: &Tensor, body: impl FnOnce(&[u8]) -> R) -> Result<R> {
+pub(crate) fn with_bytes<R>(tensor: &Tensor, body: impl FnOnce(&[u8]) -> R) -> Result<R> {
     let tensor = move_to(&tensor.detach(), &Device::Cpu)?.contiguous()?;
     let (storage, layout) = tensor.storage_and_layout();
     let bytes: &[u8] = match &*storage {

@@ -11,7 +11,7 @@ use crate::spec::{
     checked_shape,
 };
 
-pub(crate) use host::WeightsWriter;
+pub(crate) use host::{WeightsWriter, with_bytes};
 
 /// E matrices of N rows by K columns, in one [`Format`]. Clones share the weights.
 ///

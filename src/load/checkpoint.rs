@@ -1,0 +1,364 @@
+//! Matrices from a `VarBuilder`, in each way that checkpoints store them.
+
+use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_nn::{Init, VarBuilder};
+
+use super::within;
+use crate::cpu::{memory, pool};
+use crate::format::{Format, decode::decode};
+use crate::ops::weights::{ExpertWeights, WeightsWriter, with_bytes};
+use crate::spec::checked_shape;
+
+/// What a `VarMap` fills a new matrix with: transformers' default.
+pub(super) const RANDOM: Init = Init::Randn { mean: 0.0, stdev: 0.02 };
+
+/// How a checkpoint's matrices are quantised. Any of them may still be plain floats.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Encoding {
+    Floats,
+    /// E4M3, with a factor in `NAME_scale_inv` for each block of this size.
+    Fp8 {
+        rows: usize,
+        columns: usize,
+    },
+    /// gpt-oss's `NAME_blocks` and `NAME_scales`.
+    Mxfp4,
+}
+
+/// Which outputs of a stored matrix make up a projection.
+#[derive(Clone, Copy)]
+pub(super) enum Part {
+    Whole,
+    /// The first or the second half.
+    Half(usize),
+    /// The even or the odd ones.
+    Alternate(usize),
+}
+
+impl Part {
+    /// A view of these entries along `dim`.
+    pub fn of(self, tensor: &Tensor, dim: usize) -> Result<Tensor> {
+        let half = tensor.dim(dim)? / 2;
+        match self {
+            Self::Whole => Ok(tensor.clone()),
+            Self::Half(index) => tensor.narrow(dim, index * half, half),
+            Self::Alternate(index) => {
+                let mut pairs = tensor.dims().to_vec();
+                pairs.splice(dim..=dim, [half, 2]);
+                tensor.reshape(pairs)?.narrow(dim + 1, index, 1)?.squeeze(dim + 1)
+            }
+        }
+    }
+
+    /// The projection `[.., N, K]` within `stored`.
+    fn matrices(self, stored: &Tensor, transposed: bool) -> Result<Tensor> {
+        match transposed {
+            true => self.of(stored, stored.rank() - 1)?.t(),
+            false => self.of(stored, stored.rank() - 2),
+        }
+    }
+}
+
+/// Matrices `[E, _, _]` as the checkpoint has them.
+struct Stored {
+    values: Tensor,
+    /// For FP8: `[E, _, _]`, and the block that each covers.
+    factors: Option<(Tensor, usize, usize)>,
+}
+
+impl Stored {
+    /// Matrix `index`, as floats.
+    fn matrix(&self, index: usize) -> Result<Tensor> {
+        let values = self.values.get(index)?;
+        let Some((factors, block_rows, block_columns)) = &self.factors else { return Ok(values) };
+        let (rows, columns) = values.dims2()?;
+        let factors = factors.get(index)?.to_vec2::<f32>()?;
+        let mut floats = values.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>()?;
+        pool::for_each_chunk(&mut floats, block_rows * columns, |band, floats| {
+            for row in floats.chunks_mut(columns) {
+                for (block, factor) in row.chunks_mut(*block_columns).zip(&factors[band]) {
+                    block.iter_mut().for_each(|value| *value *= factor);
+                }
+            }
+        });
+        Tensor::from_vec(floats, (rows, columns), &Device::Cpu)
+    }
+}
+
+/// Whether the first weights all have E4M3's three bits of mantissa, as those of a wider type never
+/// do. A `VarBuilder` casts what it reads, and does not tell from which type.
+fn looks_like_fp8(values: &Tensor) -> Result<bool> {
+    let values = values.flatten_all()?;
+    let sample = values.narrow(0, 0, values.elem_count().min(4096))?;
+    let sample = sample.to_dtype(DType::F32)?.to_vec1::<f32>()?;
+    Ok(sample.iter().any(|&value| value != 0.0)
+        && sample.iter().all(|value| value.to_bits().trailing_zeros() >= 20))
+}
+
+/// The tensors under one prefix.
+#[derive(Clone)]
+pub(super) struct Checkpoint<'a> {
+    vb: VarBuilder<'a>,
+    encoding: Encoding,
+    /// What matrices are rounded to; `None` for the `VarBuilder`'s type.
+    format: Option<Format>,
+    /// `VarBuilder::zeros` claims to have every name, so asking it tells nothing.
+    claims_any_name: bool,
+}
+
+impl<'a> Checkpoint<'a> {
+    pub fn new(vb: VarBuilder<'a>, encoding: Encoding, format: Option<Format>) -> Self {
+        let claims_any_name = vb.contains_tensor("no such tensor");
+        Self { vb, encoding, format, claims_any_name }
+    }
+
+    /// The module that holds this one.
+    pub fn parent(&self) -> Self {
+        let vb = match self.vb.prefix().rsplit_once('.') {
+            Some((parent, _)) => self.vb.set_prefix(parent),
+            None => self.vb.root(),
+        };
+        Self { vb, ..*self }
+    }
+
+    /// The same tensors, to be read without rounding to a format.
+    pub fn unrounded(&self) -> Self {
+        Self { format: None, ..self.clone() }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        !self.claims_any_name && self.vb.contains_tensor(name)
+    }
+
+    pub fn path(&self, name: &str) -> String {
+        self.vb.pp(name).prefix()
+    }
+
+    fn get(
+        &self,
+        name: &str,
+        dims: &[usize],
+        init: Init,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor> {
+        let path = self.path(name);
+        let vb = self.vb.clone().set_device(device.clone());
+        within(&path, vb.get_with_hints_dtype(checked_shape(&path, dims)?, name, init, dtype))
+    }
+
+    /// A router's weight, a bias or a norm: in F32, whatever the `VarBuilder`'s type.
+    pub fn f32(&self, name: &str, dims: &[usize], init: Init) -> Result<Tensor> {
+        if dims.len() == 2 && self.has(&format!("{name}_scale_inv")) {
+            let matrix = self.stored(name, dims, &Device::Cpu)?.matrix(0)?;
+            return matrix.to_device(self.vb.device());
+        }
+        self.get(name, dims, init, DType::F32, self.vb.device())
+    }
+
+    /// Whether `name` is there with this shape. It costs a read.
+    pub fn has_shape(&self, name: &str, dims: &[usize]) -> bool {
+        self.has(name) && self.get(name, dims, RANDOM, self.vb.dtype(), &Device::Cpu).is_ok()
+    }
+
+    /// A matrix or a stack of them. Floats are read to `device`, and FP8 to the host.
+    fn stored(&self, name: &str, dims: &[usize], device: &Device) -> Result<Stored> {
+        let stack = |tensor: Tensor| if dims.len() == 2 { tensor.unsqueeze(0) } else { Ok(tensor) };
+        let factors_name = format!("{name}_scale_inv");
+        match (self.encoding, self.has(&factors_name)) {
+            (Encoding::Fp8 { rows, columns }, true) => {
+                let mut blocks = dims.to_vec();
+                blocks[dims.len() - 2] = dims[dims.len() - 2].div_ceil(rows);
+                blocks[dims.len() - 1] = dims[dims.len() - 1].div_ceil(columns);
+                let values = self.get(name, dims, RANDOM, DType::F8E4M3, &Device::Cpu)?;
+                let factors = self.get(&factors_name, &blocks, RANDOM, DType::F32, &Device::Cpu)?;
+                Ok(Stored {
+                    values: stack(values)?,
+                    factors: Some((stack(factors)?, rows, columns)),
+                })
+            }
+            (_, true) => bail!(
+                "found {}, but the config has no quantization_config for fp8",
+                self.path(&factors_name)
+            ),
+            (encoding, false) => {
+                let values = self.get(name, dims, RANDOM, self.vb.dtype(), device)?;
+                if matches!(encoding, Encoding::Fp8 { .. }) && looks_like_fp8(&values)? {
+                    bail!("missing tensor {}, the scale of FP8 weights", self.path(&factors_name))
+                }
+                Ok(Stored { values: stack(values)?, factors: None })
+            }
+        }
+    }
+
+    fn writer(
+        &self,
+        name: &str,
+        format: Format,
+        dims: (usize, usize, usize),
+    ) -> Result<WeightsWriter> {
+        format.check_row_len(&self.path(name), dims.2)?;
+        WeightsWriter::new("quantizing", format, dims)
+    }
+
+    fn target_format(&self) -> Result<Format> {
+        match self.format.or(Format::from_dtype(self.vb.dtype())) {
+            Some(format) => Ok(format),
+            None => bail!("expected a VarBuilder in F32, F16 or BF16, got {:?}", self.vb.dtype()),
+        }
+    }
+
+    /// A copy of a variable would miss every optimiser step.
+    fn refuse_variable(&self, name: &str, stored: &Stored, advice: &str) -> Result<()> {
+        if stored.values.track_op() {
+            bail!("{} tracks gradients, which a copy of it would lose: {advice}", self.path(name))
+        }
+        Ok(())
+    }
+
+    /// `parts` of the tensor `name`: `[N, K]` or `[E, N, K]` as `dims` says, or, if `transposed`,
+    /// that with its last two dimensions swapped. Plain floats share the tensor's storage.
+    pub fn stacked(
+        &self,
+        name: &str,
+        dims: &[usize],
+        transposed: bool,
+        parts: &[Part],
+    ) -> Result<Vec<ExpertWeights>> {
+        let format = self.target_format()?;
+        let mut dims = dims.to_vec();
+        let (n, k) = (dims[dims.len() - 2] / parts.len(), dims[dims.len() - 1]);
+        format.check_row_len(&self.path(name), k)?;
+        if transposed {
+            let last = dims.len() - 1;
+            dims.swap(last - 1, last);
+        }
+        let device = if self.format.is_some() { &Device::Cpu } else { self.vb.device() };
+        let stored = self.stored(name, &dims, device)?;
+        if self.format.is_none() && stored.factors.is_none() {
+            let view = |part: &Part| part.matrices(&stored.values, transposed);
+            return parts.iter().map(|part| ExpertWeights::from_tensor(&view(part)?)).collect();
+        }
+        self.refuse_variable(name, &stored, "load it without MoeConfig::quantize")?;
+        let count = stored.values.dim(0)?;
+        let writers = parts.iter().map(|_| self.writer(name, format, (count, n, k)));
+        let mut writers = writers.collect::<Result<Vec<_>>>()?;
+        for expert in 0..count {
+            let matrix = stored.matrix(expert)?;
+            for (writer, part) in writers.iter_mut().zip(parts) {
+                let matrix = part.matrices(&matrix, transposed)?;
+                within(self.path(name), write(writer, format, expert, &matrix))?;
+            }
+        }
+        writers.into_iter().map(|writer| writer.finish(self.vb.device())).collect()
+    }
+
+    /// The matrices `experts.0.{projection}.weight` and so on, with their biases if they have any.
+    pub fn per_expert(
+        &self,
+        projection: &str,
+        dims: (usize, usize, usize),
+    ) -> Result<ExpertWeights> {
+        let (format, (count, n, k)) = (self.target_format()?, dims);
+        let name = |expert: usize, leaf: &str| format!("experts.{expert}.{projection}.{leaf}");
+        let read = |expert: usize| {
+            let name = name(expert, "weight");
+            let stored = self.stored(&name, &[n, k], &Device::Cpu)?;
+            let advice = "stack the experts as experts.gate_up_proj and experts.down_proj, or load them from plain tensors";
+            self.refuse_variable(&name, &stored, advice)?;
+            stored.matrix(0)
+        };
+        // The checkpoint vouches for the config's sizes before anything that large is allocated.
+        if let Some(name) = (0..count).map(|e| name(e, "weight")).find(|name| !self.has(name)) {
+            bail!("missing tensor {}", self.path(&name))
+        }
+        let mut first = Some(read(0)?);
+        let mut writer = self.writer(&name(0, "weight"), format, dims)?;
+        for expert in 0..count {
+            let matrix = first.take().map_or_else(|| read(expert), Ok)?;
+            within(
+                self.path(&name(expert, "weight")),
+                write(&mut writer, format, expert, &matrix),
+            )?;
+        }
+        let weights = writer.finish(self.vb.device())?;
+        if !self.has(&name(0, "bias")) {
+            return Ok(weights);
+        }
+        let biases = (0..count).map(|e| self.f32(&name(e, "bias"), &[n], Init::Const(0.0)));
+        weights.bias(&Tensor::stack(&biases.collect::<Result<Vec<_>>>()?, 0)?)
+    }
+
+    /// The `Linear` `name` `[N, K]` as a stack of one, with its bias if it has one.
+    pub fn linear(&self, name: &str, n: usize, k: usize) -> Result<ExpertWeights> {
+        let weights = self.stacked(&format!("{name}.weight"), &[n, k], false, &[Part::Whole])?;
+        let (weights, bias) = (weights[0].clone(), format!("{name}.bias"));
+        match self.has(&bias) {
+            true => weights.bias(&self.f32(&bias, &[n], Init::Const(0.0))?.unsqueeze(0)?),
+            false => Ok(weights),
+        }
+    }
+
+    /// gpt-oss's MXFP4 tensor `name` `[E, N, K]`, whose rows belong to `ways` projections in turn.
+    pub fn mxfp4(
+        &self,
+        name: &str,
+        (count, rows, k): (usize, usize, usize),
+        ways: usize,
+    ) -> Result<Vec<ExpertWeights>> {
+        const STORED: Format = Format::MXFP4;
+        STORED.check_row_len(&self.path(name), k)?;
+        let (n, row_blocks) = (rows / ways, k / STORED.block_len());
+        let read = |leaf: &str, dims: &[usize]| {
+            self.get(&format!("{name}_{leaf}"), dims, Init::Const(0.0), DType::U8, &Device::Cpu)
+        };
+        let codes = read("blocks", &[count, rows, row_blocks, 16])?;
+        let scales = read("scales", &[count, rows, row_blocks])?;
+        let format = self.format.unwrap_or(STORED);
+        let mut blocks = memory::zeroed::<u8>(n * STORED.row_bytes(k))?;
+        let projection = |way: usize| {
+            let mut writer = self.writer(name, format, (count, n, k))?;
+            for expert in 0..count {
+                let scales = scales.get(expert)?.flatten_all()?.to_vec1::<u8>()?;
+                with_bytes(&codes.get(expert)?, |codes| {
+                    pool::for_each_chunk(&mut blocks, STORED.row_bytes(k), |row, blocks| {
+                        let first = (row * ways + way) * row_blocks;
+                        let source = codes[16 * first..].chunks_exact(16).zip(&scales[first..]);
+                        for (block, (codes, &scale)) in blocks.chunks_exact_mut(17).zip(source) {
+                            repack_mxfp4(scale, codes, block);
+                        }
+                    });
+                })?;
+                if format == STORED {
+                    writer.write_bytes(expert, &blocks)?;
+                    continue;
+                }
+                let mut floats = memory::zeroed::<f32>(n * k)?;
+                decode(STORED, &blocks, &mut floats);
+                let matrix = Tensor::from_vec(floats, (n, k), &Device::Cpu)?;
+                within(self.path(name), writer.write_floats(expert, &matrix))?;
+            }
+            writer.finish(self.vb.device())
+        };
+        (0..ways).map(projection).collect()
+    }
+}
+
+/// The checkpoint's byte `j` holds weights `2j` and `2j + 1`. GGUF's, after the scale, holds
+/// weights `j` and `j + 16`.
+fn repack_mxfp4(scale: u8, codes: &[u8], block: &mut [u8]) {
+    block[0] = scale;
+    for j in 0..8 {
+        let (low, high) = (codes[j], codes[j + 8]);
+        block[1 + 2 * j] = (low & 0x0f) | (high << 4);
+        block[2 + 2 * j] = (low >> 4) | (high & 0xf0);
+    }
+}
+
+/// Copies `matrix` if it is in `format` already, and rounds it otherwise.
+fn write(writer: &mut WeightsWriter, format: Format, expert: usize, matrix: &Tensor) -> Result<()> {
+    if format.dtype() == Some(matrix.dtype()) {
+        return with_bytes(matrix, |bytes| writer.write_bytes(expert, bytes))?;
+    }
+    writer.write_floats(expert, matrix)
+}
