@@ -1,0 +1,140 @@
+//! A Hugging Face checkpoint's JSON files.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use anyhow::{Context, Error, Result, bail, ensure};
+use candle_core::Device;
+use candle_moe_ops::{Format, MoeConfig};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::files::{Files, read};
+use super::safetensors::Safetensors;
+use super::{Source, Vocabulary};
+use crate::chat::ChatTemplate;
+use crate::model::{Config, Family, Weights};
+
+pub struct Checkpoint {
+    files: Files,
+    json: Value,
+    config: Config,
+    moe: MoeConfig,
+}
+
+/// The keys of `config.json` that shape the model outside its MoE blocks.
+#[derive(Deserialize)]
+struct Keys {
+    num_hidden_layers: usize,
+    hidden_size: usize,
+    num_attention_heads: usize,
+    num_key_value_heads: Option<usize>,
+    head_dim: Option<usize>,
+    max_position_embeddings: usize,
+    rms_norm_eps: f64,
+    tie_word_embeddings: Option<bool>,
+    embedding_multiplier: Option<f64>,
+    attention_multiplier: Option<f64>,
+    residual_multiplier: Option<f64>,
+    logits_scaling: Option<f64>,
+}
+
+fn config(json: &Value) -> Result<Config> {
+    let family = match json["model_type"].as_str().context("missing field `model_type`")? {
+        "granitemoe" => Family::Granite,
+        "qwen3_moe" => Family::Qwen3,
+        other => bail!("model_type is {other}; this example runs granitemoe and qwen3_moe"),
+    };
+    ensure!(json["quantization_config"].is_null(), "a quantization_config is not supported");
+    ensure!(json["use_sliding_window"] != true, "use_sliding_window is not supported");
+    for rope in [&json["rope_scaling"], &json["rope_parameters"]] {
+        let kind = rope["rope_type"].as_str().or(rope["type"].as_str()).unwrap_or("default");
+        ensure!(kind == "default", "{kind} rope scaling is not supported");
+    }
+    let rope_base = json["rope_parameters"]["rope_theta"].as_f64().or(json["rope_theta"].as_f64());
+    let keys = Keys::deserialize(json)?;
+    let heads = keys.num_attention_heads;
+    let head_dim = keys.head_dim.unwrap_or(keys.hidden_size / heads.max(1));
+    Ok(Config {
+        family,
+        layers: keys.num_hidden_layers,
+        hidden: keys.hidden_size,
+        heads,
+        kv_heads: keys.num_key_value_heads.unwrap_or(heads),
+        head_dim,
+        context: keys.max_position_embeddings,
+        rope_base: rope_base.unwrap_or(10_000.),
+        norm_epsilon: keys.rms_norm_eps,
+        tied_head: keys.tie_word_embeddings.unwrap_or(false),
+        embedding_scale: keys.embedding_multiplier.unwrap_or(1.),
+        attention_scale: match family {
+            Family::Granite => keys.attention_multiplier.unwrap_or(1.),
+            Family::Qwen3 => (head_dim as f64).powf(-0.5),
+        },
+        residual_scale: keys.residual_multiplier.unwrap_or(1.),
+        logit_divisor: keys.logits_scaling.unwrap_or(1.),
+    })
+}
+
+impl Checkpoint {
+    pub fn open(files: Files) -> Result<Self> {
+        let text = read(files.require(&["config.json"])?)?;
+        let json = serde_json::from_str(&text).context("config.json")?;
+        let config = config(&json).context("config.json")?;
+        Ok(Self { files, json, config, moe: MoeConfig::from_json(&text)? })
+    }
+
+    /// A JSON file, or null if there is none.
+    fn optional(&self, name: &'static str) -> Result<Value> {
+        self.files
+            .read(name)?
+            .map_or(Ok(Value::Null), |text| serde_json::from_str(&text))
+            .context(name)
+    }
+
+    fn shards(&self) -> Result<Vec<PathBuf>> {
+        const INDEX: &str = "model.safetensors.index.json";
+        let path = self.files.require(&["model.safetensors", INDEX])?;
+        if !path.ends_with(INDEX) {
+            return Ok(vec![path]);
+        }
+        let index: Value = serde_json::from_str(&read(path)?).context(INDEX)?;
+        let map = index["weight_map"].as_object().context("missing `weight_map`").context(INDEX)?;
+        let names: BTreeSet<_> = map.values().filter_map(Value::as_str).collect();
+        names.into_iter().map(|name| self.files.require(&[name])).collect()
+    }
+}
+
+impl Source for Checkpoint {
+    fn config(&self) -> &Config {
+        &self.config
+    }
+
+    fn vocabulary(&self) -> Result<Vocabulary> {
+        let text = read(self.files.require(&["tokenizer.json"])?)?;
+        let tokenizer = text.parse().map_err(Error::msg).context("tokenizer.json")?;
+        let generation = self.optional("generation_config.json")?;
+        // Each is one id or a list.
+        let ends = [&self.json["eos_token_id"], &generation["eos_token_id"]];
+        let ends = ends.map(|end| end.as_array().map_or(std::slice::from_ref(end), Vec::as_slice));
+        let stop = ends.into_iter().flatten().filter_map(|id| u32::deserialize(id).ok()).collect();
+        Ok(Vocabulary { tokenizer, stop })
+    }
+
+    fn chat_template(&self) -> Result<ChatTemplate> {
+        let json = self.optional("tokenizer_config.json")?;
+        let jinja = match json["chat_template"].as_str() {
+            Some(jinja) => jinja.to_owned(),
+            None => self.files.read("chat_template.jinja")?.context("found no chat template")?,
+        };
+        let token = |key: &str| {
+            json[key].as_str().or(json[key]["content"].as_str()).unwrap_or_default().to_owned()
+        };
+        Ok(ChatTemplate { jinja, bos_token: token("bos_token"), eos_token: token("eos_token") })
+    }
+
+    fn weights(&self, format: Option<Format>, device: &Device) -> Result<Box<dyn Weights + '_>> {
+        let (shards, family) = (self.shards()?, self.config.family);
+        Ok(Box::new(Safetensors::open(&shards, family, self.moe.clone(), format, device)?))
+    }
+}

@@ -1,0 +1,181 @@
+//! A GGUF file: its metadata, tokenizer and weights.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use candle_core::quantized::gguf_file::{Content, Value, VersionedMagic};
+use candle_core::quantized::tokenizer::TokenizerFromGguf;
+use candle_core::{DType, Device, Tensor};
+use candle_moe_ops::{ExpertWeights, Format, Gguf, MoeLayer};
+use tokenizers::Tokenizer;
+use tokenizers::pre_tokenizers::{byte_level::ByteLevel, digits::Digits, sequence::Sequence};
+
+use super::{Source, Vocabulary};
+use crate::chat::ChatTemplate;
+use crate::model::{Config, Family, Weights};
+
+pub struct GgufModel {
+    file: Gguf,
+    config: Config,
+}
+
+fn text<'a>(file: &'a Gguf, key: &str) -> Option<&'a str> {
+    file.metadata(key)?.to_string().ok().map(String::as_str)
+}
+
+fn integer(file: &Gguf, key: &str) -> Option<usize> {
+    match file.metadata(key)? {
+        Value::I32(value) => (*value).try_into().ok(),
+        value => value.to_u64().ok()?.try_into().ok(),
+    }
+}
+
+fn config(file: &Gguf) -> Result<Config> {
+    let architecture = text(file, "general.architecture").context("no general.architecture")?;
+    let family = match architecture {
+        "granitemoe" => Family::Granite,
+        "qwen3moe" => Family::Qwen3,
+        other => bail!("its architecture is {other}; this example runs granitemoe and qwen3moe"),
+    };
+    let key = |key: &str| format!("{architecture}.{key}");
+    let size = |name: &str| integer(file, &key(name)).with_context(|| format!("no {}", key(name)));
+    let float = |name: &str| {
+        let value = file.metadata(&key(name)).and_then(|value| value.to_f32().ok());
+        value.map(f64::from).with_context(|| format!("no {}", key(name)))
+    };
+    let scaling = text(file, &key("rope.scaling.type")).unwrap_or("none");
+    ensure!(scaling == "none", "{scaling} rope scaling is not supported");
+    let (hidden, heads) = (size("embedding_length")?, size("attention.head_count")?);
+    let head_dim = size("attention.key_length").unwrap_or(hidden / heads.max(1));
+    Ok(Config {
+        family,
+        layers: size("block_count")?,
+        hidden,
+        heads,
+        kv_heads: size("attention.head_count_kv").unwrap_or(heads),
+        head_dim,
+        context: size("context_length")?,
+        rope_base: float("rope.freq_base").unwrap_or(10_000.),
+        norm_epsilon: float("attention.layer_norm_rms_epsilon")?,
+        tied_head: !file.contains("output.weight"),
+        embedding_scale: float("embedding_scale").unwrap_or(1.),
+        attention_scale: float("attention.scale").unwrap_or((head_dim as f64).powf(-0.5)),
+        residual_scale: float("residual_scale").unwrap_or(1.),
+        logit_divisor: float("logit_scale").unwrap_or(1.),
+    })
+}
+
+impl GgufModel {
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = Gguf::open(path)?;
+        Ok(Self { config: config(&file)?, file })
+    }
+
+    fn token_id(&self, role: &str) -> Option<usize> {
+        integer(&self.file, &format!("tokenizer.ggml.{role}_token_id"))
+    }
+
+    fn token_text(&self, role: &str) -> Option<String> {
+        let tokens = self.file.metadata("tokenizer.ggml.tokens")?.to_vec().ok()?;
+        tokens.get(self.token_id(role)?)?.to_string().ok().cloned()
+    }
+}
+
+impl Source for GgufModel {
+    fn config(&self) -> &Config {
+        &self.config
+    }
+
+    fn vocabulary(&self) -> Result<Vocabulary> {
+        let keys =
+            ["model", "pre", "tokens", "merges", "token_type", "add_bos_token", "bos_token_id"];
+        let metadata = keys.iter().filter_map(|key| {
+            let key = format!("tokenizer.ggml.{key}");
+            self.file.metadata(&key).map(|value| (key, value.clone()))
+        });
+        let mut tokenizer = Tokenizer::from_gguf(&Content {
+            magic: VersionedMagic::GgufV3,
+            metadata: metadata.collect(),
+            tensor_infos: HashMap::new(),
+            tensor_data_offset: 0,
+        })?;
+        match text(&self.file, "tokenizer.ggml.pre").unwrap_or("default") {
+            "qwen2" => {}
+            // Granite's. candle does not know it, and would put a space before the text.
+            "refact" => {
+                let steps =
+                    vec![Digits::new(true).into(), ByteLevel::new(false, true, true).into()];
+                tokenizer.with_pre_tokenizer(Some(Sequence::new(steps)));
+            }
+            other => bail!("the pre-tokenizer {other} is not supported, only refact and qwen2"),
+        }
+        let ends = ["eos", "eot"].into_iter().filter_map(|role| self.token_id(role));
+        // Qwen names the end of a turn as its end token, and ends raw text with this one.
+        let stop = ends.map(|id| id as u32).chain(tokenizer.token_to_id("<|endoftext|>")).collect();
+        Ok(Vocabulary { tokenizer, stop })
+    }
+
+    fn chat_template(&self) -> Result<ChatTemplate> {
+        let jinja =
+            text(&self.file, "tokenizer.chat_template").context("found no chat template")?;
+        Ok(ChatTemplate {
+            jinja: jinja.to_owned(),
+            bos_token: self.token_text("bos").unwrap_or_default(),
+            eos_token: self.token_text("eos").unwrap_or_default(),
+        })
+    }
+
+    fn weights(&self, format: Option<Format>, device: &Device) -> Result<Box<dyn Weights + '_>> {
+        ensure!(format.is_none(), "--format is for safetensors: a GGUF file runs as it is stored");
+        Ok(Box::new(GgufWeights { file: &self.file, config: &self.config, device: device.clone() }))
+    }
+}
+
+struct GgufWeights<'a> {
+    file: &'a Gguf,
+    config: &'a Config,
+    device: Device,
+}
+
+impl GgufWeights<'_> {
+    /// Granite's files order each head's queries and keys so that the rotation pairs neighbours.
+    /// For such a tensor, this gives the stored row for each of transformers' rows.
+    fn row_order(&self, name: &str, rows: usize) -> Option<impl Iterator<Item = usize>> {
+        let (size, half) = (self.config.head_dim, self.config.head_dim / 2);
+        let rotated = name.contains(".attn_q.") || name.contains(".attn_k.");
+        (self.config.family == Family::Granite && rotated && rows.is_multiple_of(size)).then(|| {
+            (0..rows).map(move |row| row / size * size + row % half * 2 + row % size / half)
+        })
+    }
+}
+
+impl Weights for GgufWeights<'_> {
+    fn contains(&self, name: &str) -> bool {
+        self.file.contains(name)
+    }
+
+    fn vector(&self, name: &str) -> Result<Tensor> {
+        let vector = self.file.tensor(name, &self.device)?.to_dtype(DType::F32)?;
+        let Some(order) = self.row_order(name, vector.dim(0)?) else { return Ok(vector) };
+        Ok(vector
+            .index_select(&Tensor::from_iter(order.map(|row| row as u32), &self.device)?, 0)?)
+    }
+
+    fn matrix(&self, name: &str) -> Result<ExpertWeights> {
+        let matrix = self.file.experts(name, &self.device)?;
+        let Some(order) = self.row_order(name, matrix.dims().1) else { return Ok(matrix) };
+        let bytes = matrix.to_bytes()?;
+        let len = bytes.len() / matrix.dims().1.max(1);
+        let rows: Vec<_> = order.map(|row| &bytes[row * len..][..len]).collect();
+        Ok(ExpertWeights::from_bytes(&rows.concat(), matrix.format(), matrix.dims(), &self.device)?)
+    }
+
+    fn embeddings(&self) -> Result<ExpertWeights> {
+        Ok(self.file.experts("token_embd.weight", &Device::Cpu)?)
+    }
+
+    fn feed_forward(&self, layer: usize) -> Result<MoeLayer> {
+        Ok(MoeLayer::from_gguf(self.file, layer, &self.device)?)
+    }
+}

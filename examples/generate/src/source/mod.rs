@@ -1,0 +1,59 @@
+//! Where a model comes from: the hub, a folder or a GGUF file.
+
+mod checkpoint;
+mod files;
+mod gguf;
+mod safetensors;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use candle_core::Device;
+use candle_moe_ops::Format;
+use tokenizers::Tokenizer;
+
+use crate::chat::ChatTemplate;
+use crate::model::{Config, Weights};
+use checkpoint::Checkpoint;
+use files::Files;
+
+pub struct Vocabulary {
+    pub tokenizer: Tokenizer,
+    /// Tokens that end the text.
+    pub stop: Vec<u32>,
+}
+
+/// A model whose configuration has been read. Each other part is fetched when it is asked for.
+pub trait Source {
+    fn config(&self) -> &Config;
+    fn vocabulary(&self) -> Result<Vocabulary>;
+    fn chat_template(&self) -> Result<ChatTemplate>;
+    /// The weights, converted to `format` as they load if one is given.
+    fn weights(&self, format: Option<Format>, device: &Device) -> Result<Box<dyn Weights + '_>>;
+}
+
+/// Opens a GGUF file, a folder, or, if no such path exists, a hub id of the form `owner/name`.
+pub fn open(model: &str) -> Result<Box<dyn Source>> {
+    let path = Path::new(model);
+    let open = || -> Result<Box<dyn Source>> {
+        if path.is_file() {
+            return Ok(Box::new(gguf::GgufModel::open(path)?));
+        }
+        if path.is_dir() {
+            return Ok(Box::new(Checkpoint::open(Files::Folder(path.into()))?));
+        }
+        ensure!(!model.ends_with(".gguf"), "no such file");
+        let (owner, name) =
+            hub_id(model).context("no such file or folder, and no owner/name id")?;
+        Ok(Box::new(Checkpoint::open(Files::hub(owner, name)?)?))
+    };
+    open().with_context(|| format!("cannot open the model `{model}`"))
+}
+
+fn hub_id(model: &str) -> Option<(&str, &str)> {
+    let is_name = |part: &str| {
+        part.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    model.split_once('/').filter(|(owner, name)| is_name(owner) && is_name(name))
+}

@@ -1,0 +1,114 @@
+//! Mistakes on the command line and in a model's files, and closed pipes.
+
+use std::fs;
+
+use anyhow::Result;
+use libtest_mimic::Trial;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::command::{command, fixture};
+use crate::trial;
+
+pub fn trials() -> Vec<Trial> {
+    vec![
+        trial("errors::arguments".into(), arguments),
+        trial("errors::config".into(), config),
+        trial("errors::files".into(), files),
+        trial("errors::closed_pipe".into(), closed_pipe),
+    ]
+}
+
+pub fn copy_of(model: &str) -> Result<TempDir> {
+    let folder = tempfile::tempdir()?;
+    for file in fs::read_dir(fixture(model))? {
+        let file = file?;
+        fs::copy(file.path(), folder.path().join(file.file_name()))?;
+    }
+    Ok(folder)
+}
+
+/// The command must fail with one line that contains `cause`.
+fn refuses(args: &[&str], cause: &str) -> Result<()> {
+    let output = command(args).env("RUST_BACKTRACE", "1").output()?;
+    let stderr = String::from_utf8(output.stderr)?;
+    assert!(matches!(output.status.code(), Some(1 | 2)), "{args:?}: {}: {stderr}", output.status);
+    assert!(output.stdout.is_empty(), "{args:?} wrote to stdout");
+    assert!(stderr.starts_with("error: ") && stderr.lines().count() == 1, "{args:?}: {stderr}");
+    assert!(stderr.contains(cause), "{args:?}: no `{cause}` in {stderr}");
+    Ok(())
+}
+
+fn arguments() -> Result<()> {
+    let (granite, gguf, prose) =
+        (&fixture("granite"), &fixture("granite.gguf"), &fixture("prose.txt"));
+    refuses(&["--model", "./no/such/folder"], "no such file or folder")?;
+    refuses(&["--model", "models/none.gguf"], "no such file")?;
+    refuses(&["--model", "nobody/nothing"], "nobody/nothing")?;
+    refuses(&["--model", &fixture("")], "config.json")?;
+    refuses(&["--model", prose], "GGUF")?;
+    refuses(&["--format", "q9"], "q4_k")?;
+    refuses(&["--device", "tpu"], "cpu, cuda, metal")?;
+    refuses(&["--prompt", ""], "the prompt is empty")?;
+    refuses(&["--temperature", "-1"], "temperature")?;
+    refuses(&["--max-tokens", "many"], "--max-tokens")?;
+    refuses(&["--perplexity", "no-such.txt"], "no-such.txt")?;
+    refuses(&["--perplexity", prose, "--window", "2"], "--window")?;
+    refuses(&["--model", granite, "--perplexity", prose, "--window", "2000"], "1024")?;
+    refuses(&["--model", granite, "--prompt", &"7".repeat(1025)], "1025 tokens")?;
+    refuses(&["--model", granite, "--format", "q4_k"], "256")?;
+    refuses(&["--model", gguf, "--format", "q8_0"], "--format")?;
+    if !cfg!(feature = "cuda") {
+        refuses(&["--device", "cuda"], "--features cuda")?;
+    }
+    if !cfg!(feature = "metal") {
+        refuses(&["--device", "metal"], "--features metal")?;
+    }
+    Ok(())
+}
+
+fn config() -> Result<()> {
+    let folder = copy_of("granite")?;
+    let path = folder.path().join("config.json");
+    let original: Value = serde_json::from_slice(&fs::read(&path)?)?;
+    for (key, value, cause) in [
+        ("model_type", json!("llama"), "llama"),
+        ("rope_scaling", json!({ "type": "yarn" }), "yarn"),
+        ("quantization_config", json!({ "quant_method": "awq" }), "quantization_config"),
+        ("num_attention_heads", json!(0), "0 heads"),
+        ("num_key_value_heads", json!(4), "attn_k"),
+        ("num_hidden_layers", json!(3), "model.layers.2"),
+        ("tie_word_embeddings", json!(false), "lm_head"),
+    ] {
+        let mut config = original.clone();
+        config[key] = value;
+        fs::write(&path, config.to_string())?;
+        refuses(&["--model", &folder.path().to_string_lossy()], cause)?;
+    }
+    Ok(())
+}
+
+/// Each file that a run needs is cut short, and then removed.
+fn files() -> Result<()> {
+    let shard = "model-00002-of-00002.safetensors";
+    for name in ["config.json", "tokenizer.json", "model.safetensors.index.json", shard] {
+        let folder = copy_of("qwen3")?;
+        let (path, args) =
+            (folder.path().join(name), ["--model", &folder.path().to_string_lossy()]);
+        let bytes = fs::read(&path)?;
+        fs::write(&path, &bytes[..bytes.len() / 2])?;
+        refuses(&args, name)?;
+        fs::remove_file(&path)?;
+        refuses(&args, name)?;
+    }
+    Ok(())
+}
+
+fn closed_pipe() -> Result<()> {
+    let (reader, writer) = std::io::pipe()?;
+    drop(reader);
+    let mut command = command(&["--model", &fixture("granite")]);
+    let status = command.stdout(writer.try_clone()?).stderr(writer).status()?;
+    assert!(status.success(), "{status}");
+    Ok(())
+}

@@ -1,0 +1,172 @@
+//! Tiny random models against transformers' results.
+
+use anyhow::{Error, Result};
+use candle_core::{Device, Tensor};
+use candle_moe_ops::Format;
+use generate::{chat::format_date, model::Model, source};
+use libtest_mimic::Trial;
+use serde::Deserialize;
+
+use crate::command::{fixture, perplexity, stdout};
+use crate::trial;
+
+/// `qwen3` is sharded, and `qwen3-dense` has a layer with no experts.
+const MODELS: [&str; 5] = ["granite", "granite.gguf", "qwen3", "qwen3.gguf", "qwen3-dense"];
+
+#[derive(Deserialize)]
+struct Expected {
+    prompt: String,
+    tokens: Vec<u32>,
+    continuation: String,
+    chat: String,
+    perplexity_300: f64,
+}
+
+struct Case {
+    path: String,
+    folder: String,
+    expected: Expected,
+}
+
+impl Case {
+    fn new(model: &str) -> Result<Self> {
+        let folder = fixture(model.trim_end_matches(".gguf"));
+        let expected = serde_json::from_slice(&std::fs::read(format!("{folder}/expected.json"))?)?;
+        Ok(Self { path: fixture(model), folder, expected })
+    }
+
+    fn is_gguf(&self) -> bool {
+        self.path != self.folder
+    }
+
+    /// The arguments that run this model in F32.
+    fn args<'a>(&'a self, more: &[&'a str]) -> Vec<&'a str> {
+        let format: &[&str] = if self.is_gguf() { &[] } else { &["--format", "f32"] };
+        [&["--model", &self.path], format, more].concat()
+    }
+}
+
+pub fn trials() -> Vec<Trial> {
+    type Test = fn(&Case) -> Result<()>;
+    let tests: [(&str, Test); 4] = [
+        ("logits", logits),
+        ("continuation", continuation),
+        ("chat", chat),
+        ("perplexity", scores_the_text),
+    ];
+    let mut trials = vec![
+        trial("tiny::formats".into(), formats),
+        trial("tiny::sampling".into(), sampling),
+        trial("tiny::end_of_context".into(), end_of_context),
+        trial("tiny::end_token".into(), end_token),
+        trial("chat::dates".into(), dates),
+    ];
+    for model in MODELS {
+        for (name, test) in tests {
+            trials.push(trial(format!("tiny::{model}::{name}"), move || test(&Case::new(model)?)));
+        }
+    }
+    trials
+}
+
+/// In one call, and in steps that make the cache grow.
+fn logits(case: &Case) -> Result<()> {
+    let (source, device) = (source::open(&case.path)?, &Device::Cpu);
+    let weights = source.weights((!case.is_gguf()).then_some(Format::F32), device)?;
+    let model = Model::load(source.config(), &*weights, device)?;
+    let text = std::fs::read_to_string(fixture("prose.txt"))?;
+    let encoding = source.vocabulary()?.tokenizer.encode(text, true).map_err(Error::msg)?;
+    let tokens = &encoding.get_ids()[..516];
+
+    let at_once = model.forward(tokens, 8, &mut model.cache())?;
+    let mut cache = model.cache();
+    model.forward(&tokens[..100], 1, &mut cache)?;
+    model.forward(&tokens[100..508], 1, &mut cache)?;
+    let steps = tokens[508..].iter().map(|&token| model.forward(&[token], 1, &mut cache));
+    let in_steps = Tensor::cat(&steps.collect::<Result<Vec<_>>>()?, 0)?;
+
+    let path = format!("{}/expected.safetensors", case.folder);
+    let expected = &candle_core::safetensors::load(path, device)?["logits"];
+    let energy = |xs: &Tensor| xs.sqr()?.sum_all()?.to_scalar::<f32>();
+    for actual in [at_once, in_steps] {
+        let nmse = energy(&(actual - expected)?)? / energy(expected)?;
+        assert!(nmse < 1e-9, "NMSE {nmse:e}");
+    }
+    Ok(())
+}
+
+/// A random model writes bytes, whole characters and broken ones alike.
+fn continuation(case: &Case) -> Result<()> {
+    let Expected { prompt, tokens, continuation, .. } = &case.expected;
+    let tokenizer = source::open(&case.path)?.vocabulary()?.tokenizer;
+    assert_eq!(tokenizer.encode(prompt.as_str(), true).map_err(Error::msg)?.get_ids(), tokens);
+    assert_eq!(&stdout(&case.args(&["--prompt", prompt, "--max-tokens", "48"]))?, continuation);
+    Ok(())
+}
+
+fn chat(case: &Case) -> Result<()> {
+    let (message, text) = (&format!(" {} ", case.expected.prompt), &case.expected.chat);
+    assert_eq!(&source::open(&case.path)?.chat_template()?.render(message)?, text);
+    let answer = stdout(&case.args(&["--chat", "--prompt", message]))?;
+    assert_eq!(answer, stdout(&case.args(&["--prompt", text]))?);
+    assert_ne!(answer, stdout(&case.args(&["--prompt", message]))?);
+    Ok(())
+}
+
+fn scores_the_text(case: &Case) -> Result<()> {
+    let ratio = perplexity(&case.args(&["--window", "300"]))? / case.expected.perplexity_300;
+    assert!((ratio - 1.).abs() < 1e-4, "{ratio} times transformers' perplexity");
+    Ok(())
+}
+
+/// Each format changes the result, by no more than its precision explains.
+fn formats() -> Result<()> {
+    for model in ["granite", "qwen3-dense"] {
+        let run = |format| perplexity(&["--model", &fixture(model), "--format", format]);
+        let exact = run("f32")?;
+        for (format, bound) in [("f16", 0.01), ("bf16", 0.01), ("q8_0", 0.02), ("q4_0", 0.2)] {
+            let change = (run(format)? / exact - 1.).abs();
+            assert!(change < bound, "{model} in {format} is off by {change}");
+            assert!(change > 0. || !format.starts_with('q'), "{format} did nothing to {model}");
+        }
+        assert_eq!(perplexity(&["--model", &fixture(model)])?, run("bf16")?);
+    }
+    Ok(())
+}
+
+fn sampling() -> Result<()> {
+    let run = |temperature, seed| {
+        stdout(&["--model", &fixture("qwen3"), "--temperature", temperature, "--seed", seed])
+    };
+    assert_eq!(run("1", "1")?, run("1", "1")?);
+    assert_ne!(run("1", "1")?, run("1", "2")?);
+    assert_eq!(run("0.00001", "1")?, run("0", "2")?);
+    Ok(())
+}
+
+/// A prompt that fills the context gets one token more, whatever was asked for.
+fn end_of_context() -> Result<()> {
+    let (model, prompt) = (fixture("qwen3"), "7".repeat(1024));
+    let run = |tokens| stdout(&["--model", &model, "--prompt", &prompt, "--max-tokens", tokens]);
+    assert_eq!(run("0")?, "");
+    assert_ne!(run("1")?, "");
+    assert_eq!(run("1")?, run("1000000")?);
+    Ok(())
+}
+
+fn end_token() -> Result<()> {
+    let folder = crate::errors::copy_of("granite")?;
+    let model = &folder.path().to_string_lossy();
+    assert_ne!(stdout(&["--model", model])?, "");
+    let every_token = serde_json::json!({ "eos_token_id": (0..288).collect::<Vec<_>>() });
+    std::fs::write(folder.path().join("generation_config.json"), every_token.to_string())?;
+    assert_eq!(stdout(&["--model", model])?, "");
+    Ok(())
+}
+
+fn dates() -> Result<()> {
+    assert_eq!(format_date("%B %d, %Y", 0), "January 01, 1970");
+    assert_eq!(format_date("%d %b %Y", 11_016), "29 Feb 2000");
+    assert_eq!(format_date("%Y-%m-%d", 20_088), "2024-12-31");
+    Ok(())
+}

@@ -1,0 +1,53 @@
+//! What the examples' command lines share: the `--device` flag and one-line errors.
+
+use std::io::{self, ErrorKind, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use candle_core::{Device, utils};
+use clap::{Parser, ValueEnum};
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum DeviceName {
+    Cpu,
+    Cuda,
+    Metal,
+}
+
+impl DeviceName {
+    pub fn open(self) -> Result<Device> {
+        match self {
+            Self::Cpu => Ok(Device::Cpu),
+            Self::Cuda => {
+                ensure!(utils::cuda_is_available(), "--device cuda needs `--features cuda`");
+                Device::new_cuda(0).context("cannot open the CUDA device")
+            }
+            Self::Metal => {
+                ensure!(utils::metal_is_available(), "--device metal needs `--features metal`");
+                Device::new_metal(0).context("cannot open the Metal device")
+            }
+        }
+    }
+}
+
+/// Runs `program` on the command line's arguments. A reader that closes the pipe is no failure.
+pub fn main<Args: Parser>(program: fn(Args) -> Result<()>) -> ExitCode {
+    let (message, code) = match Args::try_parse().map(program) {
+        Ok(Ok(())) => return ExitCode::SUCCESS,
+        Ok(Err(error)) if is_closed_pipe(&error) => return ExitCode::SUCCESS,
+        // candle appends a backtrace when RUST_BACKTRACE is set.
+        Ok(Err(error)) => (format!("error: {error:#}").lines().take(1).collect(), 1),
+        Err(help) if !help.use_stderr() => help.exit(),
+        Err(usage) => {
+            let usage = usage.to_string();
+            let cause = usage.lines().map(str::trim).take_while(|line| !line.is_empty());
+            (cause.collect::<Vec<_>>().join(" "), 2)
+        }
+    };
+    let _ = writeln!(io::stderr(), "{message}");
+    ExitCode::from(code)
+}
+
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
+}
