@@ -16,8 +16,8 @@ pub(crate) fn encode(format: Format, values: &[f32], out: &mut [u8]) -> bool {
     let bytes = Integers { low: -127.0, high: 127.0, zero: 0 };
     let job = Job { format, values, out };
     // More trials (see `fit`) buy little: each list is about where the error stops falling.
-    const STRETCHES: &[f32] = &[0.0, -0.6, -0.3, 0.3, 0.6, 1.0];
-    const IQ4_PEAKS: &[f32] = &[-127.0, -119.0, -135.0, 113.0, 121.0];
+    const STRETCHES: &[f32] = &[0.0, -0.5, 0.4, 0.8];
+    const IQ4_PEAKS: &[f32] = &[-127.0, -119.0, -135.0, 117.0];
     match format {
         Format::F32 => job.dense(|x| (x.to_le_bytes(), true)),
         Format::F16 => job.dense(|x| (f16::from_f32(x).to_le_bytes(), x.abs() < F16_OVERFLOW)),
@@ -32,12 +32,12 @@ pub(crate) fn encode(format: Format, values: &[f32], out: &mut [u8]) -> bool {
         Format::Q5_1 => job.single(up_to(31.0), Any, &STRETCHES[..1]),
         Format::IQ4NL => job.single(&IQ4, Zero, IQ4_PEAKS),
         Format::MXFP4 => job.blocks(mxfp4),
-        Format::Q2K => job.nested::<16>(up_to(3.0), up_to(15.0), NotPositive, &[0.0, 0.5, 1.0]),
+        Format::Q2K => job.nested::<16>(up_to(3.0), up_to(15.0), NotPositive, &[0.0, 0.7]),
         Format::Q3K => job.nested::<16>(signed(4), signed(32), Zero, &[-4.0, -3.5, -4.5]),
         Format::Q4K => job.nested::<32>(up_to(15.0), up_to(63.0), NotPositive, STRETCHES),
         Format::Q5K => job.nested::<32>(up_to(31.0), up_to(63.0), NotPositive, STRETCHES),
         Format::Q6K => {
-            let peaks = [-32.0, -31.5, -31.0, -30.5, -30.0, -32.5];
+            let peaks = [-32.0, -31.5, -31.0, -32.5];
             job.nested::<16>(signed(32), signed(128), Zero, &peaks)
         }
         Format::IQ4XS => job.nested::<32>(&IQ4, signed(32), Zero, IQ4_PEAKS),

@@ -4,7 +4,7 @@
 //! the line that best maps those levels back to the weights. The loops keep a sum for each lane
 //! and call no library function, so they vectorise on any target.
 
-use std::array;
+use std::{array, hint::black_box};
 
 use super::{IQ4_GRID, MXFP4_GRID};
 
@@ -135,16 +135,21 @@ impl Line {
     #[inline(always)]
     pub fn squared_error<const LEN: usize>(self, group: &[f32; LEN], levels: impl Levels) -> f32 {
         let inverse = self.inverse_scale();
-        sum(&group.map(|x| {
+        let [error] = sums(group, |x| {
             let error = x - self.offset - self.scale * levels.nearest((x - self.offset) * inverse);
-            error * error
-        }))
+            [error * error]
+        });
+        error
     }
 
     #[inline(always)]
     pub fn round<const LEN: usize>(self, group: &[f32; LEN], levels: impl Levels) -> [u8; LEN] {
         let inverse = self.inverse_scale();
-        group.map(|x| levels.code((x - self.offset) * inverse))
+        let mut codes = [0; LEN];
+        for (code, x) in codes.iter_mut().zip(group) {
+            *code = levels.code((x - self.offset) * inverse);
+        }
+        codes
     }
 }
 
@@ -158,9 +163,19 @@ fn reduce<const LEN: usize>(values: &[f32; LEN], join: impl Fn(f32, f32) -> f32)
     join(join(lanes[0], lanes[2]), join(lanes[1], lanes[3]))
 }
 
+/// The sum of each of the `terms` over `values`.
 #[inline(always)]
-fn sum<const LEN: usize>(values: &[f32; LEN]) -> f32 {
-    reduce(values, |a, b| a + b)
+fn sums<const COUNT: usize>(values: &[f32], terms: impl Fn(f32) -> [f32; COUNT]) -> [f32; COUNT] {
+    let mut lanes = [[0.0; LANES]; COUNT];
+    for chunk in values.as_chunks::<LANES>().0 {
+        for (lane, &x) in chunk.iter().enumerate() {
+            for (lanes, term) in lanes.iter_mut().zip(terms(x)) {
+                lanes[lane] += term;
+            }
+        }
+    }
+    // Seen through, the sums across lanes lead LLVM to vectorise across terms instead.
+    black_box(lanes).map(|[a, b, c, d]| (a + c) + (b + d))
 }
 
 /// The value of the greatest magnitude.
@@ -191,23 +206,24 @@ pub(super) fn fit<const LEN: usize>(
     }
     // Within -1..=1, no sum below can overflow or underflow.
     let inverse = 1.0 / span;
-    let xs = group.map(|x| (x - origin) * inverse);
-    let (count, sum_x) = (LEN as f32, sum(&xs));
+    let mut xs = *group;
+    xs.iter_mut().for_each(|x| *x = (*x - origin) * inverse);
+    let (count, [sum_x]) = (LEN as f32, sums(&xs, |x| [x]));
     let (mut best, mut least) = (Line::default(), f32::INFINITY);
     for &trial in trials {
         let (gain, shift) = match offset {
             Offset::Zero => (trial, 0.0),
-            _ => (levels.range().1 + trial, -0.5 * trial),
+            _ => (levels.range().1 + trial, if origin == 0.0 { 0.0 } else { -0.5 * trial }),
         };
-        let qs = xs.map(|x| levels.nearest(x * gain + shift));
-        let sum_qq = sum(&qs.map(|q| q * q));
-        let sum_xq = sum::<LEN>(&array::from_fn(|i| xs[i] * qs[i]));
+        let [sum_q, sum_qq, sum_xq] = sums(&xs, |x| {
+            let q = levels.nearest(x * gain + shift);
+            [q, q * q, x * q]
+        });
         // `error` leaves out the sum of the squared weights, which every trial shares.
         let (line, error) = if offset == Offset::Zero {
             let scale = sum_xq / sum_qq;
             (Line { scale, offset: 0.0 }, -scale * sum_xq)
         } else {
-            let sum_q = sum(&qs);
             let spread = count * sum_qq - sum_q * sum_q;
             let free = if spread > 0.0 { (sum_qq * sum_x - sum_q * sum_xq) / spread } else { 0.0 };
             let base = if offset == Offset::Any { free } else { lesser(free, -origin * inverse) };
