@@ -1,0 +1,109 @@
+//! The backends that the table runs on. A new one is one entry in [`all`].
+
+use std::sync::LazyLock;
+
+use anyhow::{Result, anyhow};
+use candle_core::{DType, Device, Tensor};
+use candle_moe_ops::hooks;
+
+#[derive(Clone)]
+pub struct Backend {
+    pub name: &'static str,
+    /// Where a case puts its tensors. Set from `open` when the case starts.
+    pub device: Device,
+    pub has_f64: bool,
+    /// A token's bits do not depend on the rest of its batch.
+    pub batch_invariant: bool,
+    /// Slow: cases leave out their big sizes.
+    pub emulated: bool,
+    /// If false, every trial is ignored.
+    available: bool,
+    open: fn() -> Result<Device>,
+    /// Given the backend's name, runs a body with this thread's ops on the backend.
+    scope: fn(&str, &mut dyn FnMut()),
+}
+
+/// What a case needs of a backend; elsewhere it is ignored.
+#[derive(Clone, Copy)]
+pub enum Needs {
+    Nothing,
+    F64,
+    BatchInvariance,
+    Speed,
+}
+
+pub fn all() -> Vec<Backend> {
+    let gpu = Backend {
+        name: "",
+        device: Device::Cpu,
+        has_f64: true,
+        batch_invariant: false,
+        emulated: false,
+        available: true,
+        open: || Ok(Device::Cpu),
+        scope: |_, body| body(),
+    };
+    let tiers = hooks::cpu_tiers().into_iter().map(|(name, available)| Backend {
+        name,
+        available,
+        batch_invariant: true,
+        scope: |name, body| hooks::with_cpu_tier(name, body),
+        ..gpu.clone()
+    });
+    let mut backends: Vec<_> = tiers.collect();
+    backends.push(Backend {
+        name: "cuda",
+        available: cfg!(feature = "cuda"),
+        open: || opened("CUDA", &CUDA),
+        ..gpu.clone()
+    });
+    backends.push(Backend {
+        name: "metal",
+        available: cfg!(feature = "metal"),
+        has_f64: false,
+        open: || opened("Metal", &METAL),
+        ..gpu.clone()
+    });
+    backends
+}
+
+static CUDA: LazyLock<candle_core::Result<Device>> = LazyLock::new(|| Device::new_cuda(0));
+static METAL: LazyLock<candle_core::Result<Device>> = LazyLock::new(|| Device::new_metal(0));
+
+fn opened(kind: &str, device: &candle_core::Result<Device>) -> Result<Device> {
+    device.as_ref().cloned().map_err(|error| anyhow!("no {kind} device could be opened: {error}"))
+}
+
+impl Backend {
+    pub fn offers(&self, needs: Needs) -> bool {
+        self.available
+            && match needs {
+                Needs::Nothing => true,
+                Needs::F64 => self.has_f64,
+                Needs::BatchInvariance => self.batch_invariant,
+                Needs::Speed => !self.emulated,
+            }
+    }
+
+    /// Runs `case` with this thread's ops on the backend.
+    pub fn run(&self, case: &dyn Fn(&Self) -> Result<()>) -> Result<()> {
+        let backend = Self { device: (self.open)()?, ..self.clone() };
+        let mut outcome = Err(anyhow!("the backend did not run the case"));
+        (self.scope)(self.name, &mut || outcome = case(&backend));
+        outcome
+    }
+
+    /// Moves a tensor that was built on the CPU. Views are made afterwards.
+    pub fn put(&self, tensor: &Tensor) -> Result<Tensor> {
+        Ok(tensor.to_device(&self.device)?)
+    }
+
+    pub fn float_types(&self) -> &'static [DType] {
+        &[DType::F32, DType::F16, DType::BF16, DType::F64][..3 + usize::from(self.has_f64)]
+    }
+
+    /// The `small` sizes, and the `big` ones unless the backend is emulated.
+    pub fn sizes<T: Clone>(&self, small: &[T], big: &[T]) -> Vec<T> {
+        [small, if self.emulated { &[] } else { big }].concat()
+    }
+}

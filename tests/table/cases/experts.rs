@@ -1,0 +1,417 @@
+use anyhow::{Context, Result, ensure};
+use candle_core::DType::{F32, I32, I64, U32};
+use candle_core::Tensor;
+use candle_moe_ops::{Activation, Experts, Format, Routing};
+
+use super::{Case, for_seeds};
+use crate::backend::Backend;
+use crate::compare::{self, nmse, same_bits, values};
+use crate::formats::{FORMATS, block_len};
+use crate::inputs::{
+    ACTIVATION_TYPES, ID_TYPES, INF, NAN, Random, VIEWS, Weights, in_batches, leave_garbage, tensor,
+};
+use crate::reference;
+
+const SOME: [Format; 3] = [Format::F32, Format::BF16, Format::Q4_1];
+
+pub const ACTIVATIONS: [Activation; 5] = [
+    Activation::Silu,
+    Activation::GeluTanh,
+    Activation::Relu2,
+    Activation::ClampedSilu { limit: 1.25 },
+    Activation::SwigluOai { alpha: 1.702, limit: 1.25 },
+];
+
+pub fn cases() -> Vec<Vec<Case>> {
+    vec![
+        cases![Nothing, FORMATS; gated, exact_activations, mixed_formats],
+        cases![Nothing, SOME;
+            every_activation, ungated, fused_gate_and_up, scales_and_biases, shards_sum_to_the_whole,
+            invalid_ids_add_nothing, every_type_and_layout, empty_inputs, large_intermediates,
+            non_finite_tokens_spoil_no_others, repeats_bit_for_bit,
+        ],
+        cases![Nothing; slots_add_in_f32, calls_from_many_threads, random_shapes_and_layouts],
+        cases![Speed, SOME; many_tokens, wide_experts],
+        cases![BatchInvariance, FORMATS; prefill_equals_decode],
+    ]
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Gated,
+    Fused,
+    Ungated,
+}
+
+/// A set of experts to draw.
+#[derive(Clone, Copy, Debug)]
+pub struct Plan {
+    pub kind: Kind,
+    /// Of gate, up and down.
+    pub formats: [Format; 3],
+    pub experts: usize,
+    pub hidden: usize,
+    pub width: usize,
+    pub activation: Activation,
+    pub exact: bool,
+    pub scales_and_biases: bool,
+}
+
+/// Experts on a backend, beside what they stand for.
+pub struct Set {
+    pub plan: Plan,
+    pub actual: Experts,
+    pub expected: reference::Experts,
+    pub bound: f64,
+}
+
+impl Plan {
+    /// Three small gated experts.
+    pub fn of(format: Format) -> Self {
+        let (hidden, width) = match block_len(format) {
+            1 => (70, 45),
+            32 => (64, 96),
+            len => (len, len),
+        };
+        Self {
+            kind: Kind::Gated,
+            formats: [format; 3],
+            experts: 3,
+            hidden,
+            width,
+            activation: Activation::Silu,
+            exact: false,
+            scales_and_biases: false,
+        }
+    }
+
+    pub fn draw(self, backend: &Backend, random: &mut Random) -> Result<Set> {
+        let mut bound = 0f64;
+        let mut draw = |format: Format, n: usize, k: usize| -> Result<Weights> {
+            let weights = random.weights(format, (self.experts, n, k))?.exact(self.exact);
+            bound = bound.max(3.0 * weights.bound);
+            if self.scales_and_biases {
+                weights.scaled(random)?.biased(random)
+            } else {
+                Ok(weights)
+            }
+        };
+        let gate =
+            (self.kind == Kind::Gated).then(|| draw(self.formats[0], self.width, self.hidden));
+        let gate = gate.transpose()?;
+        let rows = if self.kind == Kind::Fused { 2 * self.width } else { self.width };
+        let up = draw(self.formats[1], rows, self.hidden)?;
+        let down = draw(self.formats[2], self.hidden, self.width)?;
+        let actual = match &gate {
+            Some(gate) => Experts::new(gate.on(backend)?, up.on(backend)?, down.on(backend)?),
+            None if self.kind == Kind::Fused => {
+                Experts::from_fused(up.on(backend)?, down.on(backend)?)
+            }
+            None => Experts::ungated(up.on(backend)?, down.on(backend)?),
+        };
+        let (activation, gate) = (self.activation, gate.map(|gate| gate.expected));
+        let expected =
+            reference::Experts { gate, up: up.expected, down: down.expected, activation };
+        Ok(Set { plan: self, actual: actual?.activation(activation), expected, bound })
+    }
+
+    /// Gaussian tokens, and two random slots for each.
+    pub fn inputs(&self, backend: &Backend, tokens: usize) -> Result<(Tensor, Routing)> {
+        let mut random = Random::new(tokens as u64);
+        let weights = (random.normal(&[tokens, 2], 0.1, F32)? + 0.5)?;
+        let ids = random.ids(&[tokens, 2], self.experts, U32)?;
+        let xs = backend.put(&random.normal(&[tokens, self.hidden], 1.0, F32)?)?;
+        Ok((xs, Routing::new(backend.put(&weights)?, backend.put(&ids)?)?))
+    }
+
+    /// A few tokens, and enough for tiles.
+    fn check(self, backend: &Backend) -> Result<()> {
+        let set = self.draw(backend, &mut Random::new(1))?;
+        backend.sizes(&[3, 18], &[1, 110]).into_iter().try_for_each(|tokens| {
+            let (xs, routing) = self.inputs(backend, tokens)?;
+            set.check(&xs, &routing).map(drop)
+        })
+    }
+}
+
+impl Set {
+    pub fn expect(&self, xs: &Tensor, routing: &Routing) -> Result<Vec<f64>> {
+        let (weights, ids) = (values(routing.weights())?, values(routing.ids())?);
+        let slots = routing.ids().dim(candle_core::D::Minus1)?;
+        Ok(self.expected.forward(&values(xs)?, &weights, &ids, slots))
+    }
+
+    fn check(&self, xs: &Tensor, routing: &Routing) -> Result<Tensor> {
+        let run = || -> Result<Tensor> {
+            let ys = self.actual.forward(xs, routing)?;
+            compare::shape_and_type(&ys, xs.dims(), xs.dtype())?;
+            nmse(&ys, &self.expect(xs, routing)?, self.bound)?;
+            Ok(ys)
+        };
+        run().with_context(|| {
+            let (dtype, dims, strides) = (xs.dtype(), xs.dims(), xs.stride());
+            format!(
+                "{:?}, xs {dtype:?} {dims:?} strides {strides:?}, ids {:?}",
+                self.plan,
+                routing.ids().dims()
+            )
+        })
+    }
+}
+
+fn gated(backend: &Backend, format: Format) -> Result<()> {
+    Plan::of(format).check(backend)
+}
+
+fn exact_activations(backend: &Backend, format: Format) -> Result<()> {
+    Plan { exact: true, experts: 2, ..Plan::of(format) }.check(backend)
+}
+
+/// Over all formats, each is gate, up and down once, beside ones that take other activations.
+fn mixed_formats(backend: &Backend, format: Format) -> Result<()> {
+    let formats = [0, 7, 13].map(|step| FORMATS[(format as usize + step) % FORMATS.len()]);
+    let [gate, up, down] = formats.map(|format| block_len(format).max(64));
+    Plan { formats, experts: 2, hidden: gate.max(up), width: down, ..Plan::of(format) }
+        .check(backend)
+}
+
+fn every_activation(backend: &Backend, format: Format) -> Result<()> {
+    ACTIVATIONS
+        .into_iter()
+        .try_for_each(|activation| Plan { activation, ..Plan::of(format) }.check(backend))
+}
+
+fn ungated(backend: &Backend, format: Format) -> Result<()> {
+    let plan = Plan { kind: Kind::Ungated, ..Plan::of(format) };
+    ACTIVATIONS.into_iter().try_for_each(|activation| Plan { activation, ..plan }.check(backend))
+}
+
+fn fused_gate_and_up(backend: &Backend, format: Format) -> Result<()> {
+    let plan = Plan { kind: Kind::Fused, scales_and_biases: true, ..Plan::of(format) };
+    plan.check(backend)?;
+    let formats = [format, format, Format::F32];
+    [9, 24, 41, 48].into_iter().try_for_each(|width| Plan { width, formats, ..plan }.check(backend))
+}
+
+fn scales_and_biases(backend: &Backend, format: Format) -> Result<()> {
+    let plan = Plan { scales_and_biases: true, ..Plan::of(format) };
+    Plan { activation: ACTIVATIONS[4], ..plan }.check(backend)?;
+    Plan { kind: Kind::Ungated, ..plan }.check(backend)
+}
+
+fn shards_sum_to_the_whole(backend: &Backend, format: Format) -> Result<()> {
+    let plan = Plan { experts: 6, kind: Kind::Fused, scales_and_biases: true, ..Plan::of(format) };
+    let set = plan.draw(backend, &mut Random::new(2))?;
+    let rest = set.actual.shard(1, 5)?;
+    let shards = [set.actual.shard(0, 1)?, rest.shard(0, 2)?, rest.shard(2, 3)?, rest.shard(5, 0)?];
+    for tokens in [3, 30] {
+        let (xs, routing) = plan.inputs(backend, tokens)?;
+        let (weights, ids) = (values(routing.weights())?, values(routing.ids())?);
+        let mut sum = tensor(&vec![0.; xs.elem_count()], xs.shape(), F32)?;
+        for (shard, own) in shards.iter().zip([0.0..1.0, 1.0..3.0, 3.0..6.0, 6.0..6.0]) {
+            let ys = shard.forward(&xs, &routing)?.to_device(sum.device())?;
+            let ids: Vec<_> =
+                ids.iter().map(|id| if own.contains(id) { *id } else { -1. }).collect();
+            nmse(&ys, &set.expected.forward(&values(&xs)?, &weights, &ids, 2), set.bound)?;
+            sum = (sum + ys)?;
+        }
+        let whole = set.check(&xs, &routing)?;
+        nmse(&sum, &values(&whole)?, set.bound)?;
+
+        for first in [100, u32::MAX - 2] {
+            let moved: Vec<_> = ids.iter().map(|id| id + f64::from(first)).collect();
+            let moved = backend.put(&tensor(&moved, (tokens, 2), I64)?)?;
+            let experts = set.actual.shard(0, 3)?.first_id(first);
+            let ys = experts.forward(&xs, &Routing::new(routing.weights().clone(), moved)?)?;
+            same_bits(&ys, &set.actual.shard(0, 3)?.forward(&xs, &routing)?).context("first_id")?;
+        }
+    }
+    Ok(())
+}
+
+fn invalid_ids_add_nothing(backend: &Backend, format: Format) -> Result<()> {
+    let plan = Plan { scales_and_biases: true, ..Plan::of(format) };
+    let set = plan.draw(backend, &mut Random::new(3))?;
+    for pairs in [1, 12] {
+        let ids = tensor(&[-1., 2., 3., 2., -1., 3., -7., 1e9].repeat(pairs), (2 * pairs, 4), I32)?;
+        let weights =
+            tensor(&[NAN, 0.5, INF, 0.25, 1., NAN, -INF, 1.].repeat(pairs), ids.shape(), F32)?;
+        let xs = plan.inputs(backend, 2 * pairs)?.0;
+        let routing = Routing::new(backend.put(&weights)?, backend.put(&ids)?)?;
+        leave_garbage(backend, xs.elem_count())?;
+        set.check(&xs, &routing)?;
+    }
+    Ok(())
+}
+
+fn every_type_and_layout(backend: &Backend, format: Format) -> Result<()> {
+    let mut random = Random::new(4);
+    let set = Plan::of(format).draw(backend, &mut random)?;
+    for (index, (view, dtype)) in
+        VIEWS.iter().flat_map(|v| ACTIVATION_TYPES.map(|t| (v, t))).enumerate()
+    {
+        let leading = [&[][..], &[3], &[2, 7], &[2, 1, 2]][index % 4];
+        let xs = random.normal(&[leading, &[set.plan.hidden]].concat(), 1.0, dtype)?;
+        // A routing may also be flat.
+        let dims =
+            if index < 8 { [leading, &[3]].concat() } else { vec![leading.iter().product(), 3] };
+        let weight_type = random.pick(backend.float_types());
+        let weights = random.pick(&VIEWS).of(backend, &random.normal(&dims, 1.0, weight_type)?)?;
+        let ids = VIEWS[index % 5].of(backend, &random.ids(&dims, 3, ID_TYPES[index / 5])?)?;
+        set.check(&view.of(backend, &xs)?, &Routing::new(weights, ids)?)?;
+    }
+    let (xs, routing) = set.plan.inputs(backend, 1)?;
+    let repeat = |row: &Tensor| row.broadcast_as((12, row.dim(1)?));
+    set.check(&repeat(&xs)?, &Routing::new(repeat(routing.weights())?, repeat(routing.ids())?)?)
+        .map(drop)
+}
+
+fn empty_inputs(backend: &Backend, format: Format) -> Result<()> {
+    let plan = Plan { scales_and_biases: true, ..Plan::of(format) };
+    let (hidden, width) = (plan.hidden, plan.width);
+    for [tokens, slots, hidden, width] in
+        [[0, 2, hidden, width], [3, 0, hidden, width], [3, 2, 0, width], [3, 2, hidden, 0]]
+    {
+        let set = Plan { hidden, width, ..plan }.draw(backend, &mut Random::new(5))?;
+        let ones = |len: usize, dtype| Tensor::ones((tokens, len), dtype, &backend.device);
+        let ys = set
+            .actual
+            .forward(&ones(hidden, F32)?, &Routing::new(ones(slots, F32)?, ones(slots, U32)?)?)?;
+        compare::shape_and_type(&ys, &[tokens, hidden], F32)?;
+        if ys.elem_count() > 0 {
+            let (xs, slot_values) = (vec![1.; tokens * hidden], vec![1.; tokens * slots]);
+            nmse(&ys, &set.expected.forward(&xs, &slot_values, &slot_values, slots), set.bound)?;
+        }
+    }
+    Ok(())
+}
+
+/// Gates far into both tails of each activation, and products that no f16 could hold.
+fn large_intermediates(backend: &Backend, format: Format) -> Result<()> {
+    for (activation, tokens) in ACTIVATIONS.into_iter().zip([4, 20, 4, 20, 4]) {
+        // Past a clamp, only the few values near zero matter, and rounding moves those far.
+        let exact = !ACTIVATIONS[..3].contains(&activation);
+        let set =
+            Plan { activation, exact, ..Plan::of(format) }.draw(backend, &mut Random::new(6))?;
+        let (xs, routing) = set.plan.inputs(backend, tokens)?;
+        set.check(&(xs * if exact { 40.0 } else { 2e5 })?, &routing)?;
+    }
+    Ok(())
+}
+
+fn non_finite_tokens_spoil_no_others(backend: &Backend, format: Format) -> Result<()> {
+    for (activation, tokens) in ACTIVATIONS.into_iter().flat_map(|a| [(a, 4), (a, 20)]) {
+        let set = Plan { activation, ..Plan::of(format) }.draw(backend, &mut Random::new(7))?;
+        let ((xs, routing), hidden) = (set.plan.inputs(backend, tokens)?, set.plan.hidden);
+        let clean = values(&set.actual.forward(&xs, &routing)?)?;
+        let mut spoilt = values(&xs)?;
+        (spoilt[hidden], spoilt[3 * hidden - 1]) = (NAN, INF);
+        let ys = set.actual.forward(&backend.put(&tensor(&spoilt, xs.shape(), F32)?)?, &routing)?;
+        for (token, (got, clean)) in
+            values(&ys)?.chunks(hidden).zip(clean.chunks(hidden)).enumerate()
+        {
+            let fine = match token {
+                1 => got.iter().all(|y| y.is_nan()),
+                // A clamp may make an infinity finite again.
+                2 => true,
+                _ => got == clean,
+            };
+            ensure!(fine, "{activation:?}, token {token} of {tokens}: {got:?}, was {clean:?}");
+        }
+    }
+    Ok(())
+}
+
+/// Slots that nearly cancel, and whose terms pass f16's range, with an f16 output.
+fn slots_add_in_f32(backend: &Backend) -> Result<()> {
+    let set = Plan::of(Format::F32).draw(backend, &mut Random::new(8))?;
+    [2, 20].into_iter().try_for_each(|tokens| {
+        let xs = set.plan.inputs(backend, tokens)?.0.to_dtype(candle_core::DType::F16)?;
+        let weights = tensor(&[262_144., -258_048.].repeat(tokens), (tokens, 2), F32)?;
+        let ids = tensor(&vec![1.; 2 * tokens], (tokens, 2), U32)?;
+        set.check(&xs, &Routing::new(backend.put(&weights)?, backend.put(&ids)?)?).map(drop)
+    })
+}
+
+fn many_tokens(backend: &Backend, format: Format) -> Result<()> {
+    let set =
+        Plan { hidden: 32, width: 32, ..Plan::of(format) }.draw(backend, &mut Random::new(9))?;
+    let (xs, routing) = set.plan.inputs(backend, 9001)?;
+    set.check(&xs, &routing).map(drop)
+}
+
+fn wide_experts(backend: &Backend, format: Format) -> Result<()> {
+    Plan { experts: 2, hidden: 4128, width: 64, ..Plan::of(format) }.check(backend)?;
+    Plan { experts: 2, hidden: 64, width: 4128, ..Plan::of(format) }.check(backend)
+}
+
+fn check_batches(backend: &Backend, plan: Plan, tokens: usize, batches: &[usize]) -> Result<()> {
+    let set = plan.draw(backend, &mut Random::new(10))?;
+    let (xs, routing) = plan.inputs(backend, tokens)?;
+    let forward = |first: usize, len: usize| {
+        let part = |tensor: &Tensor| tensor.narrow(0, first, len);
+        set.actual
+            .forward(&part(&xs)?, &Routing::new(part(routing.weights())?, part(routing.ids())?)?)
+    };
+    let whole = forward(0, tokens)?;
+    ensure!(values(&whole)?.iter().all(|y| y.is_finite()), "the output is not finite");
+    batches.iter().try_for_each(|&batch| {
+        same_bits(&in_batches(tokens, batch, forward)?, &whole)
+            .context(format!("batches of {batch}"))
+    })
+}
+
+fn repeats_bit_for_bit(backend: &Backend, format: Format) -> Result<()> {
+    [3, 40]
+        .into_iter()
+        .try_for_each(|tokens| check_batches(backend, Plan::of(format), tokens, &[tokens]))
+}
+
+fn prefill_equals_decode(backend: &Backend, format: Format) -> Result<()> {
+    check_batches(backend, Plan { scales_and_biases: true, ..Plan::of(format) }, 120, &[1, 5, 33])
+}
+
+fn calls_from_many_threads(backend: &Backend) -> Result<()> {
+    let set = Plan::of(Format::Q8_0).draw(backend, &mut Random::new(11))?;
+    backend.device.synchronize()?;
+    let call = |backend: &Backend, tokens: usize| {
+        let (xs, routing) = set.plan.inputs(backend, tokens)?;
+        set.check(&xs, &routing).map(drop)
+    };
+    std::thread::scope(|scope| {
+        let spawn = |tokens| scope.spawn(move || backend.run(&|backend| call(backend, tokens)));
+        let threads = [2, 3, 17, 40].map(spawn);
+        threads.into_iter().try_for_each(|thread| thread.join().expect("no call panics"))
+    })
+}
+
+fn random_shapes_and_layouts(backend: &Backend) -> Result<()> {
+    let narrow: Vec<_> = FORMATS.into_iter().filter(|&format| block_len(format) <= 32).collect();
+    for_seeds(backend, 100, |random| {
+        let formats = [(); 3].map(|()| random.pick(&narrow));
+        let mut size = |block: usize| random.between(20, 100).next_multiple_of(block);
+        let hidden = size(block_len(formats[0]).max(block_len(formats[1])));
+        let width = size(block_len(formats[2]));
+        let (tokens, slots) = (random.between(1, 24), random.between(1, 5));
+        let plan = Plan {
+            kind: random.pick(&[Kind::Gated, Kind::Fused, Kind::Ungated]),
+            formats,
+            experts: random.between(1, 6),
+            hidden,
+            width,
+            activation: random.pick(&ACTIVATIONS),
+            // The bounds are averages, and a handful of intermediates dominate a token's output.
+            exact: tokens < 8 || random.chance(0.2),
+            scales_and_biases: random.chance(0.4),
+        };
+        let (dtype, id_type) = (random.pick(&ACTIVATION_TYPES), random.pick(&ID_TYPES));
+        let xs = random.pick(&VIEWS).of(backend, &random.normal(&[tokens, hidden], 1.0, dtype)?)?;
+        let weights = (random.normal(&[tokens, slots], 0.1, F32)? + 0.5)?;
+        let ids = random.ids(&[tokens, slots], plan.experts + 1, id_type)?;
+        let routing = Routing::new(
+            random.pick(&VIEWS).of(backend, &weights)?,
+            random.pick(&VIEWS).of(backend, &ids)?,
+        )?;
+        plan.draw(backend, random)?.check(&xs, &routing).map(drop)
+    })
+}

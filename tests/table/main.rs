@@ -1,0 +1,29 @@
+//! One table of cases, run on every backend against one f64 reference.
+//!
+//! Trials are named `backend::area::case`, so `cargo test --test table avx2::router` picks some.
+
+mod backend;
+mod cases;
+mod compare;
+mod formats;
+mod inputs;
+mod reference;
+
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Trial};
+
+fn main() -> ExitCode {
+    let mut trials = Vec::new();
+    for backend in backend::all() {
+        for (area, cases) in cases::all() {
+            for case in cases {
+                let name = format!("{}::{area}::{}", backend.name, case.name);
+                let (ignored, backend) = (!backend.offers(case.needs), backend.clone());
+                let run = move || backend.run(&case.body).map_err(|e| format!("{e:#}").into());
+                trials.push(Trial::test(name, run).with_ignored_flag(ignored));
+            }
+        }
+    }
+    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
