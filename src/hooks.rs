@@ -1,6 +1,7 @@
 //! Backend selection for this repository's tests. No part of the public API.
 
 use crate::cpu::Tier;
+pub use crate::gpu::host::{Executor, with_executor};
 pub use crate::gpu::{family, plan};
 
 /// Each CPU tier's name, and whether this machine can run it.

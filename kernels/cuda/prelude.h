@@ -48,6 +48,18 @@ template <class T> FN T shuffle(T value, u32 lane) { return __shfl_sync(~0u, val
 template <class T> FN T shuffle_xor(T value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
 FN u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 
+FN u32 warp_max_u32(u32 value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(~0u, value);
+#else
+    UNROLL for (u32 mask = 16; mask > 0; mask /= 2) {
+        const u32 other = shuffle_xor(value, mask);
+        value = other > value ? other : value;
+    }
+    return value;
+#endif
+}
+
 // Relaxed. Each returns the old value.
 FN u32 atomic_add_shared(u32* counter, u32 value) { return atomicAdd(counter, value); }
 FN u32 atomic_add_device(u32* counter, u32 value) { return atomicAdd(counter, value); }

@@ -32,12 +32,20 @@ const BOTH: &[Dialect] = &[Dialect::Cuda, Dialect::Metal];
 /// What comes before every family's own files.
 const PRELUDE: &[&str] = &["cuda/prelude.h", "metal/prelude.h", "shared/common.h"];
 
-/// Softmax, by element type. Metal has no `f64`, and that variant has no kernels there.
+/// Softmax, by element type.
 pub static SOFTMAX: Family = Family {
     name: "softmax",
-    files: &["shared/softmax_row.h", "shared/softmax.h"],
-    variants: &["f32", "f16", "bf16", "f64"],
+    files: &["shared/softmax_f32.h", "shared/softmax_row.h", "shared/softmax.h"],
+    variants: &["f32", "f16", "bf16"],
     dialects: BOTH,
+};
+
+/// The same kernels in double precision, which Metal lacks.
+pub static SOFTMAX_F64: Family = Family {
+    name: "softmax_double",
+    files: &["cuda/softmax_f64.h", "shared/softmax_row.h", "shared/softmax.h"],
+    variants: &["f64"],
+    dialects: &[Dialect::Cuda],
 };
 
 /// The router.
@@ -45,7 +53,7 @@ pub static ROUTER: Family =
     Family { name: "router", files: &["shared/router.h"], variants: &["all"], dialects: BOTH };
 
 /// Every family.
-pub static FAMILIES: &[&Family] = &[&SOFTMAX, &ROUTER];
+pub static FAMILIES: &[&Family] = &[&SOFTMAX, &SOFTMAX_F64, &ROUTER];
 
 impl Family {
     /// Names one variant, uniquely among all families.

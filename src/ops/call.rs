@@ -8,6 +8,8 @@ use candle_core::{
 };
 
 use crate::cpu;
+#[cfg(any(feature = "cuda", feature = "metal", feature = "_test-hooks"))]
+use crate::gpu;
 use crate::spec::{Operands, Spec};
 
 /// Refuses tensors whose gradient would be lost.
@@ -55,6 +57,17 @@ impl Call {
         self.main().inplace_op1(self)
     }
 
+    /// Returns a plan's first output, and keeps its second.
+    #[cfg(any(feature = "cuda", feature = "metal", feature = "_test-hooks"))]
+    fn deliver<S>(&self, outputs: Vec<S>, wrap: fn(S) -> Storage) -> Result<(S, Shape)> {
+        let mut outputs = outputs.into_iter();
+        let Some(first) = outputs.next() else {
+            bail!("{}: the backend gave no output", self.operands.op)
+        };
+        self.second.set(outputs.next().map(wrap));
+        Ok((first, self.shape.clone()))
+    }
+
     /// Locks every buffer but the first, which candle has locked, and passes them to `body`.
     fn with_others<S, R>(
         &self,
@@ -83,6 +96,13 @@ impl CustomOp1 for Call {
     }
 
     fn cpu_fwd(&self, main: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
+        #[cfg(feature = "_test-hooks")]
+        if let Some(executor) = gpu::host::executor() {
+            let outputs = self.with_others(on_cpu, |others| {
+                gpu::host::run(&*executor, self.operands.op, &self.spec, main, others)
+            })?;
+            return self.deliver(outputs, Storage::Cpu);
+        }
         let (first, second) =
             self.with_others(on_cpu, |others| cpu::run(&self.spec, main, others))?;
         self.second.set(second.map(Storage::Cpu));
@@ -96,6 +116,12 @@ impl InplaceOp1 for Call {
     }
 
     fn cpu_fwd(&self, main: &mut CpuStorage, _: &Layout) -> Result<()> {
+        #[cfg(feature = "_test-hooks")]
+        if let Some(executor) = gpu::host::executor() {
+            return self.with_others(on_cpu, |others| {
+                gpu::host::run_in_place(&*executor, self.operands.op, &self.spec, main, others)
+            });
+        }
         self.with_others(on_cpu, |others| cpu::run_in_place(&self.spec, main, others))
     }
 }

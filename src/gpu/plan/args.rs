@@ -119,7 +119,8 @@ impl DeviceRows {
 impl Rows {
     /// Whether entries are adjacent and every row starts on a multiple of `bytes`.
     pub(crate) fn is_aligned(&self, bytes: usize) -> bool {
-        let aligned = |elements: usize| (elements * self.dtype.size_in_bytes()) % bytes == 0;
+        let aligned =
+            |elements: usize| (elements * self.dtype.size_in_bytes()).is_multiple_of(bytes);
         self.step == 1 && aligned(self.offset) && self.axes.iter().all(|axis| aligned(axis.1))
     }
 }

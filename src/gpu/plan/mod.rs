@@ -5,6 +5,8 @@
 //! start with arbitrary contents.
 
 pub(crate) mod args;
+mod router;
+mod softmax;
 mod target;
 
 use candle_core::{DType, Result, bail};
@@ -102,7 +104,8 @@ pub struct Plan {
 impl Plan {
     pub(crate) fn new(op: &str, spec: &Spec, target: &Target) -> Result<Self> {
         let plan: Result<Self> = match spec {
-            Spec::Softmax(_) | Spec::Router(_) => Err(candle_core::Error::msg("no GPU kernels")),
+            Spec::Softmax(spec) => softmax::plan(spec, target),
+            Spec::Router(spec) => router::plan(spec),
             Spec::MulMatId(_) | Spec::Experts(_) => Err(candle_core::Error::msg("no GPU kernels")),
         };
         match plan.and_then(|plan| plan.check(target).map(|()| plan)) {

@@ -1,0 +1,203 @@
+// The router: a warp takes a token from its logits to its weights and ids.
+//
+// The warp works in `experts + groups + k` words: a key for each expert, one for each group, and the
+// picked ids. Keys are floats mapped to integers of the same order, so that a pick is two integer
+// maxima across the warp, and 0 is free to mean "taken, or not to be had". Lane l owns words l,
+// l + 32, .. of each list, and only the groups make it look at the others'.
+
+struct RouterArgs {
+    DeviceRows logits, bias;
+    u64 tokens;
+    u64 warps;  // in the grid
+    u32 experts, k;
+    u32 groups, keep;  // no groups if 0
+    u32 top_two;       // a group scores the sum of its best two, not its best
+    u32 scoring, renormalize;
+    float scale;
+};
+
+enum : u32 { SCORING_SOFTMAX, SCORING_SIGMOID, SCORING_SQRT_SOFTPLUS };
+
+// A NaN ranks as -inf, and -0 as 0.
+FN u32 to_key(float value) {
+    const u32 bits = float_to_bits(max32(value, -infinity()));
+    return bits > 0x80000000u ? ~bits : bits | 0x80000000u;
+}
+
+FN float from_key(u32 key) { return bits_to_float(key & 0x80000000u ? key & 0x7fffffffu : ~key); }
+
+FN float largest_float() { return bits_to_float(0x7f7fffffu); }
+
+// Below this logit, sigmoid and softplus equal exp to within a rounding.
+FN bool in_exponential_tail(float logit) { return logit < -17.0f; }
+
+// exp(rate * (logit - top)). Logits at +inf weigh 1 each, and those at -inf nothing.
+FN float relative_weight(float logit, float top, float rate) {
+    return logit == -infinity() ? 0.0f : logit == top ? 1.0f : exp32(rate * (logit - top));
+}
+
+// A sum that carries its rounding error along, as a lane may add 2,048 terms.
+struct Sum {
+    float value, error;
+};
+
+FN Sum plus(Sum sum, float term) {
+    const float corrected = term - sum.error, value = sum.value + corrected;
+    const Sum next = {value, (value - sum.value) - corrected};
+    return next;
+}
+
+// A token's largest logit and, if softmax scores are needed, their denominator.
+struct Spread {
+    float top, sum;
+};
+
+FN float score(CONSTANT RouterArgs& args, Spread spread, float logit) {
+    if (args.scoring == SCORING_SOFTMAX) return relative_weight(logit, spread.top, 1.0f) / spread.sum;
+    if (in_exponential_tail(logit)) return exp32(args.scoring == SCORING_SIGMOID ? logit : 0.5f * logit);
+    if (args.scoring == SCORING_SIGMOID) return 1.0f / (1.0f + exp32(-logit));
+    // ln(1 + small), corrected for the rounding of the sum: Metal has no log1p.
+    const float small = exp32(-abs32(logit)), rounded = 1.0f + small;
+    const float tail = rounded == 1.0f ? small : log32(rounded) * (small / (rounded - 1.0f));
+    return sqrt32(min32(max32(logit, 0.0f), largest_float()) + tail);
+}
+
+struct Candidate {
+    u32 key, index;
+};
+
+// `Words` points to shared or to device memory.
+template <class Words> FN Candidate best_of_lane(Words keys, u32 count, u32 lane) {
+    Candidate best = {0, 0};
+    for (u32 index = lane; index < count; index += WARP) {
+        if (keys[index] > best.key) best.key = keys[index], best.index = index;
+    }
+    return best;
+}
+
+// Takes the warp's best key, the lowest index on a tie. `own` is each lane's best, and stays so.
+template <class Words> FN u32 take_best(Words keys, u32 count, u32 lane, PRIVATE Candidate& own) {
+    const u32 key = warp_max_u32(own.key);
+    const u32 index = ~warp_max_u32(own.key == key ? ~own.index : 0u);
+    if (index % WARP == lane) {
+        keys[index] = 0;
+        own = best_of_lane(keys, count, lane);
+    }
+    return index;
+}
+
+// Clears the keys of the experts outside the best groups.
+template <class Words> FN void keep_groups(CONSTANT RouterArgs& args, Spread spread, Words keys, u32 lane) {
+    const Words group_keys = keys + args.experts;
+    const u32 size = args.experts / args.groups;
+    warp_barrier();
+    for (u32 group = lane; group < args.groups; group += WARP) {
+        u32 first = 0, second = 0;
+        // Each lane starts elsewhere in its group, and so in another bank.
+        for (u32 seen = 0, at = lane % size; seen < size; seen++, at = at + 1 < size ? at + 1 : 0) {
+            const u32 key = keys[group * size + at];
+            second = greater(second, lesser(first, key));
+            first = greater(first, key);
+        }
+        if (args.top_two && size > 1) {
+            const float a = from_key(first), b = from_key(second);
+            first = to_key(args.bias.dtype != DTYPE_NONE ? a + b : score(args, spread, a) + score(args, spread, b));
+        }
+        group_keys[group] = first;
+    }
+    Candidate own = best_of_lane(group_keys, args.groups, lane);
+    for (u32 kept = 0; kept < args.keep; kept++) take_best(group_keys, args.groups, lane, own);
+    warp_barrier();
+    for (u32 expert = lane; expert < args.experts; expert += WARP) {
+        if (group_keys[expert / size] != 0) keys[expert] = 0;
+    }
+}
+
+// Turns the picked logits in `picks` into weights. Renormalised ones are taken relative to the
+// largest wherever scores are exponential, so that it does not matter if they all underflow.
+template <class Words>
+FN void weigh_picks(CONSTANT RouterArgs& args, Spread spread, Words picks, u32 lane, u32 top_key, DEVICE float* weights) {
+    const float top = from_key(top_key), rate = args.scoring == SCORING_SQRT_SOFTPLUS ? 0.5f : 1.0f;
+    const bool relative = args.renormalize && (args.scoring == SCORING_SOFTMAX || in_exponential_tail(top));
+    Sum sum = {0.0f, 0.0f};
+    for (u32 slot = lane; slot < args.k; slot += WARP) {
+        const float logit = from_key(picks[slot]);
+        const float share = relative ? relative_weight(logit, top, rate) : score(args, spread, logit);
+        picks[slot] = float_to_bits(share);
+        sum = plus(sum, share);
+    }
+    const float total = args.renormalize ? warp_sum(sum.value) : 1.0f;
+    for (u32 slot = lane; slot < args.k; slot += WARP) {
+        const float scaled = total > 0.0f ? bits_to_float(picks[slot]) / total * args.scale : 0.0f;
+        weights[slot] = max32(min32(scaled, largest_float()), -largest_float());
+    }
+}
+
+template <class Words>
+FN void route_token(CONSTANT RouterArgs& args, u64 token, u32 lane, Words keys, const DEVICE u8* logits,
+                    const DEVICE u8* bias, DEVICE float* weights, DEVICE u32* ids) {
+    const u64 start = row_start(args.logits, token);
+    u32 top_key = 0;
+    for (u32 expert = lane; expert < args.experts; expert += WARP) {
+        keys[expert] = to_key(load_float(logits, args.logits.dtype, start + expert * args.logits.step));
+        top_key = greater(top_key, (u32)keys[expert]);
+    }
+    Spread spread = {from_key(warp_max_u32(top_key)), 1.0f};
+    if (spread.top == -infinity()) {
+        for (u32 slot = lane; slot < args.k; slot += WARP) weights[slot] = 0.0f, ids[slot] = slot;
+        return;
+    }
+
+    const bool biased = args.bias.dtype != DTYPE_NONE;
+    if (args.scoring == SCORING_SOFTMAX && (biased || args.top_two || !args.renormalize)) {
+        Sum sum = {0.0f, 0.0f};
+        for (u32 expert = lane; expert < args.experts; expert += WARP) {
+            sum = plus(sum, relative_weight(from_key(keys[expert]), spread.top, 1.0f));
+        }
+        spread.sum = warp_sum(sum.value);
+    }
+    for (u32 expert = lane; biased && expert < args.experts; expert += WARP) {
+        const float shift = load_float(bias, args.bias.dtype, args.bias.offset + expert * args.bias.step);
+        keys[expert] = to_key(score(args, spread, from_key(keys[expert])) + shift);
+    }
+    if (args.groups > 0) keep_groups(args, spread, keys, lane);
+
+    const Words picks = keys + args.experts + args.groups;
+    Candidate own = best_of_lane(keys, args.experts, lane);
+    for (u32 slot = 0; slot < args.k; slot++) {
+        const u32 expert = take_best(keys, args.experts, lane, own);
+        if (slot % WARP == lane) picks[slot] = expert;
+    }
+    top_key = 0;
+    for (u32 slot = lane; slot < args.k; slot += WARP) {
+        const u32 expert = picks[slot];
+        const u32 key = to_key(load_float(logits, args.logits.dtype, start + expert * args.logits.step));
+        ids[slot] = expert;
+        picks[slot] = key;
+        top_key = greater(top_key, key);
+    }
+    weigh_picks(args, spread, picks, lane, warp_max_u32(top_key), weights);
+}
+
+template <class Words>
+FN void route_tokens(CONSTANT RouterArgs& args, Thread t, Words keys, const DEVICE u8* logits, const DEVICE u8* bias,
+                     DEVICE float* weights, DEVICE u32* ids) {
+    for (u64 token = (u64)t.block_x * t.warps + t.warp; token < args.tokens; token += args.warps) {
+        route_token(args, token, t.lane, keys, logits, bias, weights + token * args.k, ids + token * args.k);
+        warp_barrier();
+    }
+}
+
+#define ROUTER_BUFFERS IN(1, u8, logits), IN(2, u8, bias), OUT(3, float, weights), OUT(4, u32, ids)
+
+KERNEL(router, 128, 8, RouterArgs, ROUTER_BUFFERS) {
+    const Thread t = THIS_THREAD;
+    route_tokens(args, t, (SHARED u32*)t.shared + t.warp * (args.experts + args.groups + args.k), logits, bias, weights, ids);
+}
+
+// For more experts than shared memory holds.
+KERNEL(router_wide, 128, 8, RouterArgs, ROUTER_BUFFERS, OUT(5, u32, words)) {
+    const Thread t = THIS_THREAD;
+    const u64 warp = (u64)t.block_x * t.warps + t.warp;
+    route_tokens(args, t, words + warp * (args.experts + args.groups + args.k), logits, bias, weights, ids);
+}

@@ -1,0 +1,77 @@
+//! The router: one launch, a warp for each token. See `kernels/shared/router.h`.
+
+use candle_core::{DType, Result};
+
+use super::args::{DeviceRows, device_struct};
+use super::{Args, Binding, Kernel, Launch, Plan, Target, WARP};
+use crate::gpu::family::ROUTER;
+use crate::spec::{GroupScore, RouterSpec, Scoring};
+
+device_struct! {
+    struct RouterArgs {
+        logits: DeviceRows,
+        bias: DeviceRows,
+        tokens: u64,
+        warps: u64,
+        experts: u32,
+        k: u32,
+        groups: u32,
+        keep: u32,
+        top_two: u32,
+        scoring: u32,
+        renormalize: u32,
+        scale: f32,
+    }
+}
+
+const MOST_WARPS: usize = 4;
+/// What both vendors give a block without being asked for more.
+const SHARED_BYTES: usize = 32 << 10;
+/// For warps whose keys do not fit shared memory. It limits their number, and they loop.
+const SCRATCH_BYTES: usize = 64 << 20;
+
+pub(super) fn plan(spec: &RouterSpec) -> Result<Plan> {
+    let mut plan = Plan::default();
+    let mut bindings = vec![Binding::rows(&spec.logits), Binding::optional(spec.bias.as_ref())];
+    for dtype in [DType::F32, DType::U32] {
+        bindings.push(Binding::Write(plan.output(dtype, spec.tokens * spec.k)));
+    }
+    let (groups, keep) = spec.groups.map_or((0, 0), |groups| (groups.count, groups.keep));
+    let warp_bytes = (spec.experts + groups + spec.k) * size_of::<u32>();
+    let warps = (SHARED_BYTES / warp_bytes).min(MOST_WARPS).min(spec.tokens).max(1);
+    let mut blocks = spec.tokens.div_ceil(warps).min(Target::MAX_GRID[0]);
+    let (name, shared_bytes) = if warp_bytes <= SHARED_BYTES {
+        ("router", warps * warp_bytes)
+    } else {
+        blocks = blocks.min(SCRATCH_BYTES / warp_bytes);
+        bindings.push(Binding::Write(plan.scratch(blocks * warp_bytes)));
+        ("router_wide", 0)
+    };
+    let args = RouterArgs {
+        logits: DeviceRows::new(&spec.logits)?,
+        bias: DeviceRows::optional(spec.bias.as_ref())?,
+        tokens: spec.tokens as u64,
+        warps: (blocks * warps) as u64,
+        experts: spec.experts as u32,
+        k: spec.k as u32,
+        groups: groups as u32,
+        keep: keep as u32,
+        top_two: spec.groups.is_some_and(|groups| groups.score == GroupScore::TopTwoSum).into(),
+        scoring: match spec.scoring {
+            Scoring::Softmax => 0,
+            Scoring::Sigmoid => 1,
+            Scoring::SqrtSoftplus => 2,
+        },
+        renormalize: spec.renormalize.into(),
+        scale: spec.scale,
+    };
+    plan.push(Launch {
+        kernel: Kernel::new(&ROUTER, "all", name),
+        grid: [blocks, 1, 1],
+        threads: warps as u32 * WARP,
+        shared_bytes: shared_bytes as u32,
+        args: Args::new(&args),
+        bindings,
+    });
+    Ok(plan)
+}

@@ -1,0 +1,181 @@
+//! Softmax: picks a team of threads for each row, by its length. See `kernels/shared/softmax.h`.
+
+use candle_core::{DType, Result, bail};
+
+use super::args::{DeviceRows, device_struct};
+use super::{Args, Binding, Buffer, Kernel, Launch, Plan, Target, WARP};
+use crate::gpu::family::{SOFTMAX, SOFTMAX_F64};
+use crate::spec::{NonFinite, SoftmaxSpec};
+
+device_struct! {
+    struct SoftmaxArgs {
+        xs: DeviceRows,
+        out: DeviceRows,
+        mask: DeviceRows,
+        slopes: DeviceRows,
+        sinks: DeviceRows,
+        rows: u64,
+        len: u64,
+        valid_len: u64,
+        queries: u64,
+        heads: u64,
+        part_len: u64,
+        scale: u64,
+        softcap: u64,
+        flags: u32,
+        team: u32,
+        parts: u32,
+        stashed: u32,
+    }
+}
+
+const VECTOR_BYTES: usize = 16;
+/// Vectors for each thread where there is a choice: enough loads in flight to cover their latency.
+const VECTORS_IN_FLIGHT: usize = 4;
+/// The block of `softmax_warp`, which holds several teams.
+const WARP_KERNEL_THREADS: usize = 128;
+/// The block of a split row, and of 32 columns.
+const PART_THREADS: usize = 256;
+/// A thread's running sum gains a rounding error with each vector, so no thread gets more.
+const MOST_VECTORS_IN_A_SWEEP: usize = 64;
+/// Blocks for each multiprocessor that splitting aims at.
+const PARTS_TO_FILL: usize = 4;
+/// From this many rows side by side, reading across them fills a 32-byte sector.
+const FEWEST_COLUMNS: usize = 8;
+
+/// How the rows are dealt out.
+struct Teams {
+    kernel: &'static str,
+    /// Threads for each row, and in a block.
+    team: usize,
+    threads: usize,
+    columns: bool,
+    /// Vectors that one block takes of a row.
+    part: usize,
+}
+
+impl Teams {
+    /// Depends on no stride, so that every layout sums in the same order.
+    fn new(spec: &SoftmaxSpec, target: &Target, vectors: usize) -> Self {
+        let size = spec.xs.dtype.size_in_bytes();
+        let (held, most_threads) =
+            (if size == 2 { 4 } else { 8 }, if size == 8 { 512 } else { 1024 });
+        let wanted = vectors.div_ceil(VECTORS_IN_FLIGHT);
+        let whole =
+            |kernel, team, threads| Self { kernel, team, threads, columns: false, part: vectors };
+        // A team of one thread already has its neighbours on the next rows.
+        let columns = spec.inner >= FEWEST_COLUMNS && wanted > 1;
+        let warp = WARP as usize;
+        if !columns && wanted <= warp {
+            return whole("softmax_warp", wanted.next_power_of_two(), WARP_KERNEL_THREADS);
+        }
+        if !columns && vectors <= held * most_threads {
+            let threads = wanted.next_multiple_of(warp).min(most_threads);
+            return whole("softmax_block", threads, threads);
+        }
+
+        let rows_in_block = if columns { warp } else { 1 };
+        let (blocks, cores) = (spec.rows.div_ceil(rows_in_block), target.multiprocessors as usize);
+        let team = wanted.min(PART_THREADS / rows_in_block);
+        let sweep = if columns { team } else { most_threads };
+        if vectors
+            <= sweep * if blocks >= cores { MOST_VECTORS_IN_A_SWEEP } else { VECTORS_IN_FLIGHT }
+        {
+            return Self { columns, ..whole("softmax_sweep", sweep, sweep * rows_in_block) };
+        }
+        let step = team * VECTORS_IN_FLIGHT;
+        let part = vectors
+            .div_ceil((cores * PARTS_TO_FILL).div_ceil(blocks))
+            .min(team * MOST_VECTORS_IN_A_SWEEP)
+            .max(vectors.div_ceil(Target::MAX_GRID[1]))
+            .next_multiple_of(step);
+        Self { kernel: "softmax_finish", team, threads: team * rows_in_block, columns, part }
+    }
+}
+
+/// The `FLAG_` constants of `kernels/shared/softmax_row.h`, lowest bit first.
+fn flags(spec: &SoftmaxSpec, columns: bool) -> u32 {
+    let mask = spec.mask.as_ref();
+    let bits = [
+        spec.log,
+        spec.non_finite == NonFinite::Saturate,
+        spec.causal,
+        spec.softcap.is_some(),
+        spec.scale != 1.0 || spec.softcap.is_some() || mask.is_some() || spec.slopes.is_some(),
+        spec.xs.is_aligned(VECTOR_BYTES),
+        spec.out.is_aligned(VECTOR_BYTES),
+        mask.is_some_and(|mask| mask.dtype == spec.xs.dtype && mask.is_aligned(VECTOR_BYTES)),
+        columns,
+    ];
+    bits.iter().rev().fold(0, |flags, &bit| flags << 1 | u32::from(bit))
+}
+
+pub(super) fn plan(spec: &SoftmaxSpec, target: &Target) -> Result<Plan> {
+    let dtype = spec.xs.dtype;
+    let is_double = dtype == DType::F64;
+    let (family, real_bytes) = if is_double { (&SOFTMAX_F64, 8) } else { (&SOFTMAX, 4) };
+    if !family.dialects.contains(&target.dialect) {
+        bail!("expected xs in F32, F16 or BF16 on Metal, got {dtype:?}")
+    }
+    let mut plan = Plan::default();
+    let out = match spec.in_place {
+        true => Buffer::Operand(spec.xs.buffer),
+        false => plan.output(dtype, spec.rows * spec.len),
+    };
+    if spec.rows == 0 || spec.len == 0 {
+        return Ok(plan);
+    }
+
+    let vector = VECTOR_BYTES / dtype.size_in_bytes();
+    let vectors = spec.len.div_ceil(vector);
+    let Teams { kernel, team, threads, columns, part } = Teams::new(spec, target, vectors);
+    let parts = vectors.div_ceil(part);
+    let slot_bytes = match kernel {
+        "softmax_warp" => 0,
+        _ => 2 * real_bytes * if columns { threads } else { WARP as usize },
+    };
+    let stashed = match kernel {
+        "softmax_sweep" if !columns => {
+            vectors.min((target.max_shared_bytes as usize - slot_bytes) / VECTOR_BYTES)
+        }
+        _ => 0,
+    };
+    let bits =
+        |value: f64| if is_double { value.to_bits() } else { (value as f32).to_bits().into() };
+    let args = Args::new(&SoftmaxArgs {
+        xs: DeviceRows::new(&spec.xs)?,
+        out: DeviceRows::new(&spec.out)?,
+        mask: DeviceRows::optional(spec.mask.as_ref())?,
+        slopes: DeviceRows::optional(spec.slopes.as_ref())?,
+        sinks: DeviceRows::optional(spec.sinks.as_ref())?,
+        rows: spec.rows as u64,
+        len: spec.len as u64,
+        valid_len: spec.valid_len as u64,
+        queries: spec.queries as u64,
+        heads: spec.heads as u64,
+        part_len: (part * vector) as u64,
+        scale: bits(spec.scale),
+        softcap: bits(spec.softcap.unwrap_or(1.0)),
+        flags: flags(spec, columns),
+        team: team as u32,
+        parts: parts as u32,
+        stashed: stashed as u32,
+    });
+    let inputs = [Some(&spec.xs), spec.mask.as_ref(), spec.slopes.as_ref(), spec.sinks.as_ref()];
+    let launch = |name: &str, last: &[Binding]| Launch {
+        kernel: Kernel::new(family, dtype.as_str(), name),
+        grid: [spec.rows.div_ceil(threads / team), parts, 1],
+        threads: threads as u32,
+        shared_bytes: (slot_bytes + stashed * VECTOR_BYTES) as u32,
+        args: args.clone(),
+        bindings: [&inputs.map(Binding::optional), last].concat(),
+    };
+    if kernel == "softmax_finish" {
+        let masses = plan.scratch(spec.rows * parts * 2 * real_bytes);
+        plan.push(launch("softmax_partial", &[Binding::Write(masses)]));
+        plan.push(launch(kernel, &[Binding::Write(out), Binding::Read(masses)]));
+    } else {
+        plan.push(launch(kernel, &[Binding::Write(out)]));
+    }
+    Ok(plan)
+}

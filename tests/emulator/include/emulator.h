@@ -1,0 +1,58 @@
+// What runtime.cpp offers to the stubs of both vendors' headers, and to models of instructions.
+#pragma once
+
+#ifdef __OPENCL_CPP_VERSION__
+#define EMU_PRIVATE __private
+#define EMU_TEXT const __constant
+#else
+#define EMU_PRIVATE
+#define EMU_TEXT const
+#endif
+
+struct EmuPlace {
+    unsigned index, threads, block[3];
+    EMU_PRIVATE void* shared;
+};
+
+extern "C" {
+const EMU_PRIVATE EmuPlace* emu_place();
+unsigned emu_thread();
+unsigned emu_lane();
+
+// Ends the launch with an error.
+__attribute__((noreturn)) void emu_fail(EMU_TEXT char* why);
+
+void emu_barrier();
+
+// Every lane of the warp deposits up to 256 bytes, and gets all 32 deposits, lane 0's first. They
+// last until the lane's next exchange or barrier.
+const EMU_PRIVATE void* emu_gather(const EMU_PRIVATE void* mine, unsigned bytes);
+// The same, copied to `all`.
+void emu_exchange(const EMU_PRIVATE void* mine, unsigned bytes, EMU_PRIVATE void* all);
+
+// 4 KB for each thread, zeroed when its block starts.
+EMU_PRIVATE void* emu_thread_state();
+}
+
+namespace emu {
+
+template <class T> inline T shuffle(T value, unsigned lane) {
+    return ((const EMU_PRIVATE T*)emu_gather(&value, sizeof(T)))[lane % 32];
+}
+
+inline unsigned ballot(unsigned vote) {
+    const EMU_PRIVATE unsigned* votes = (const EMU_PRIVATE unsigned*)emu_gather(&vote, 4);
+    unsigned bits = 0;
+    for (unsigned lane = 0; lane < 32; lane++) bits |= (unsigned)(votes[lane] != 0) << lane;
+    return bits;
+}
+
+inline unsigned largest(unsigned value) {
+    const EMU_PRIVATE unsigned* values = (const EMU_PRIVATE unsigned*)emu_gather(&value, 4);
+    for (unsigned lane = 0; lane < 32; lane++) value = values[lane] > value ? values[lane] : value;
+    return value;
+}
+
+inline void warp_barrier() { emu_gather(nullptr, 0); }
+
+}  // namespace emu
