@@ -1,31 +1,95 @@
-//! The CPU backend.
+//! The CPU backend: kernels that are generic over an instruction set.
+
+mod buffer;
+mod experts;
+mod grouping;
+mod math;
+mod matmul;
 pub(crate) mod memory;
+mod mul_mat_id;
 pub(crate) mod pool;
+mod router;
+mod simd;
+mod softmax;
+mod tier;
+
+use candle_core::{CpuStorage, DType, Result, bail};
+
 use crate::spec::Spec;
-use candle_core::{CpuStorage, Result, bail};
-pub(crate) struct Tier;
-impl Tier {
-    pub const NAMES: &[&str] = &["portable"];
-    pub fn current() -> Result<Self> {
-        Ok(Self)
-    }
-    pub fn named(_: &str) -> Result<Self> {
-        Ok(Self)
-    }
-    pub fn name(&self) -> &'static str {
-        "portable"
-    }
-    pub fn scoped<R>(&self, body: impl FnOnce() -> R) -> R {
-        body()
+use buffer::{Buffer, Output};
+use simd::Simd;
+use tier::Kernel;
+pub(crate) use tier::Tier;
+
+/// A spec and its buffers.
+struct Call<'a> {
+    spec: &'a Spec,
+    buffers: Vec<Buffer>,
+}
+
+impl Kernel for Call<'_> {
+    type Output = Result<(Option<CpuStorage>, Option<CpuStorage>)>;
+
+    fn run<S: Simd>(self, s: S) -> Self::Output {
+        let buffers = &self.buffers[..];
+        // SAFETY: `buffers` are the locked storages that the spec was validated against. Each
+        // output is sized as its kernel asks, and is finished only after that kernel has filled it.
+        unsafe {
+            match self.spec {
+                Spec::Softmax(spec) if spec.in_place => {
+                    softmax::run(s, spec, buffers, buffers[spec.xs.buffer]);
+                    Ok((None, None))
+                }
+                Spec::Softmax(spec) => {
+                    let out = Output::new(spec.xs.dtype, spec.rows * spec.len)?;
+                    softmax::run(s, spec, buffers, out.buffer());
+                    Ok((Some(out.finish()), None))
+                }
+                Spec::Router(spec) => {
+                    let weights = Output::new(DType::F32, spec.tokens * spec.k)?;
+                    let ids = Output::new(DType::U32, spec.tokens * spec.k)?;
+                    router::run(s, spec, buffers, weights.buffer(), ids.buffer());
+                    Ok((Some(weights.finish()), Some(ids.finish())))
+                }
+                Spec::MulMatId(spec) => {
+                    let out =
+                        Output::new(spec.out_dtype, spec.tokens * spec.slots * spec.weights.n)?;
+                    mul_mat_id::run(s, spec, buffers, out.buffer())?;
+                    Ok((Some(out.finish()), None))
+                }
+                Spec::Experts(spec) => {
+                    let out = Output::new(spec.xs.dtype, spec.tokens * spec.routed.down.n)?;
+                    experts::run(s, spec, buffers, out.buffer())?;
+                    Ok((Some(out.finish()), None))
+                }
+            }
+        }
     }
 }
+
+fn call<'a>(spec: &'a Spec, main: Buffer, others: &[&CpuStorage]) -> Result<Call<'a>> {
+    let others = others.iter().map(|storage| Buffer::of(storage));
+    Ok(Call { spec, buffers: [Ok(main)].into_iter().chain(others).collect::<Result<_>>()? })
+}
+
+/// Runs `spec` on its buffers: `main`, then `others`. Only the router has a second output.
 pub(crate) fn run(
-    _: &Spec,
-    _: &CpuStorage,
-    _: &[&CpuStorage],
+    spec: &Spec,
+    main: &CpuStorage,
+    others: &[&CpuStorage],
 ) -> Result<(CpuStorage, Option<CpuStorage>)> {
-    bail!("no CPU kernels")
+    if matches!(spec, Spec::Softmax(spec) if spec.in_place) {
+        bail!("softmax: an in-place call needs its storage locked for writing")
+    }
+    let (first, second) = Tier::current()?.run(call(spec, Buffer::of(main)?, others)?)?;
+    Ok((first.expect("a call that is not in place has an output"), second))
 }
-pub(crate) fn run_in_place(_: &Spec, _: &mut CpuStorage, _: &[&CpuStorage]) -> Result<()> {
-    bail!("no CPU kernels")
+
+/// Runs a spec that overwrites `main`.
+pub(crate) fn run_in_place(
+    spec: &Spec,
+    main: &mut CpuStorage,
+    others: &[&CpuStorage],
+) -> Result<()> {
+    Tier::current()?.run(call(spec, Buffer::of_mut(main)?, others)?).map(drop)
 }

@@ -16,6 +16,21 @@ pub(crate) struct Jobs {
     count: usize,
 }
 
+impl Jobs {
+    /// Each job with the one that this thread will run after it, so that its data can be
+    /// prefetched. The last few are not claimed early, since that would unbalance the threads.
+    pub fn with_next(mut self: &Self) -> impl Iterator<Item = (usize, Option<usize>)> {
+        let (reserve, mut claimed) = (3 * threads(), None);
+        std::iter::from_fn(move || {
+            let job = claimed.take().or_else(|| self.next())?;
+            if job + reserve < self.count {
+                claimed = self.next();
+            }
+            Some((job, claimed))
+        })
+    }
+}
+
 impl Iterator for &Jobs {
     type Item = usize;
 
@@ -31,10 +46,23 @@ pub(crate) fn run(count: usize, parallel: bool, worker: &(dyn Fn(&Jobs) + Sync))
     if !parallel || count <= 1 {
         return worker(&jobs);
     }
+    on_each_thread(&|_| worker(&jobs));
+}
+
+/// Runs `count` jobs, each number always on the same thread, so that a second pass finds its data
+/// in that thread's cache.
+pub(crate) fn run_pinned(count: usize, job: &(dyn Fn(usize) + Sync)) {
+    if count <= 1 {
+        return (0..count).for_each(job);
+    }
+    on_each_thread(&|thread| (thread..count).step_by(threads()).for_each(job));
+}
+
+fn on_each_thread(body: &(dyn Fn(usize) + Sync)) {
     // A panic that crossed the pool would poison it for the rest of the process.
     let panic = Mutex::new(None);
-    barrier_pool().execute(|_| {
-        if let Err(payload) = catch_unwind(AssertUnwindSafe(|| worker(&jobs))) {
+    barrier_pool().execute(|thread| {
+        if let Err(payload) = catch_unwind(AssertUnwindSafe(|| body(thread))) {
             *panic.lock().unwrap_or_else(|poisoned| poisoned.into_inner()) = Some(payload);
         }
     });

@@ -1,0 +1,340 @@
+//! Tensor memory of any type and stride, to and from vectors of f32.
+
+use candle_core::{CpuStorage, DType, Result, bail};
+use half::{bf16, f16};
+
+use super::math::{narrow_bf16, widen_bf16};
+use super::memory;
+use super::simd::{LANES, Lanes, Simd};
+use crate::spec::Rows;
+
+/// Evaluates `$body` with the vector inside a storage of any type that an op takes.
+macro_rules! with_vec {
+    ($storage:expr, |$values:ident| $body:expr, else $other:expr) => {
+        match $storage {
+            CpuStorage::F32($values) => $body,
+            CpuStorage::F16($values) => $body,
+            CpuStorage::BF16($values) => $body,
+            CpuStorage::F64($values) => $body,
+            CpuStorage::U8($values) => $body,
+            CpuStorage::U32($values) => $body,
+            CpuStorage::I32($values) => $body,
+            CpuStorage::I64($values) => $body,
+            _ => $other,
+        }
+    };
+}
+
+/// A storage's memory, which the threads of one call share. It does not keep the storage alive.
+#[derive(Clone, Copy)]
+pub(super) struct Buffer {
+    start: *mut u8,
+    dtype: DType,
+}
+
+// SAFETY: every access is `unsafe`, and leaves it to the caller to keep threads apart.
+unsafe impl Send for Buffer {}
+// SAFETY: as above.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    /// For reading only.
+    pub fn of(storage: &CpuStorage) -> Result<Self> {
+        use candle_core::backend::BackendStorage;
+        let dtype = storage.dtype();
+        let start = with_vec!(storage, |v| v.as_ptr().cast_mut().cast(), else bail!("no op takes {dtype:?}"));
+        Ok(Self { start, dtype })
+    }
+
+    pub fn of_mut(storage: &mut CpuStorage) -> Result<Self> {
+        let dtype = Self::of(storage)?.dtype;
+        let start =
+            with_vec!(storage, |v| v.as_mut_ptr().cast(), else unreachable!("`of` took it"));
+        Ok(Self { start, dtype })
+    }
+
+    /// The address of element `index`.
+    #[inline(always)]
+    pub fn address(self, index: usize) -> *mut u8 {
+        self.start.wrapping_add(index * self.dtype.size_in_bytes())
+    }
+
+    /// The elements from `start` on, `step` apart.
+    #[inline(always)]
+    pub fn run(self, start: usize, step: usize) -> Run {
+        Run { buffer: self, start, step }
+    }
+
+    /// Row `row` of a view of this buffer.
+    #[inline(always)]
+    pub fn row(self, rows: &Rows, row: usize) -> Run {
+        self.run(rows.start(row), rows.step)
+    }
+}
+
+/// Row `row` of a spec's view.
+#[inline(always)]
+pub(super) fn row_of(buffers: &[Buffer], rows: &Rows, row: usize) -> Run {
+    buffers[rows.buffer].row(rows, row)
+}
+
+/// Evenly spaced elements of a buffer.
+///
+/// Each `unsafe` method needs the elements that it names to lie within the live buffer, and no
+/// other thread to write them meanwhile. Those that write need the buffer to be writable and the
+/// elements to be this thread's alone.
+#[derive(Clone, Copy)]
+pub(super) struct Run {
+    buffer: Buffer,
+    start: usize,
+    step: usize,
+}
+
+impl Run {
+    #[inline(always)]
+    pub fn skip(self, count: usize) -> Self {
+        Self { start: self.start + count * self.step, ..self }
+    }
+
+    #[inline(always)]
+    fn at<T>(self, index: usize) -> *mut T {
+        self.buffer.start.cast::<T>().wrapping_add(self.start + index * self.step)
+    }
+
+    /// The first element's address, if the elements are adjacent f32.
+    #[inline(always)]
+    pub fn adjacent_f32(self) -> Option<*mut f32> {
+        (self.buffer.dtype == DType::F32 && self.step == 1).then(|| self.at(0))
+    }
+
+    /// # Safety
+    /// See [`Run`]. The buffer holds floats.
+    #[inline]
+    pub unsafe fn get(self, index: usize) -> f64 {
+        // SAFETY: the caller's promise, for the buffer's own type.
+        unsafe {
+            match self.buffer.dtype {
+                DType::F32 => self.at::<f32>(index).read().into(),
+                DType::F16 => self.at::<f16>(index).read().into(),
+                DType::BF16 => self.at::<bf16>(index).read().into(),
+                _ => self.at::<f64>(index).read(),
+            }
+        }
+    }
+
+    /// # Safety
+    /// See [`Run`]. The buffer holds ids.
+    #[inline]
+    pub unsafe fn id(self, index: usize) -> i64 {
+        // SAFETY: the caller's promise, for the buffer's own type.
+        unsafe {
+            match self.buffer.dtype {
+                DType::U32 => self.at::<u32>(index).read().into(),
+                DType::I32 => self.at::<i32>(index).read().into(),
+                _ => self.at::<i64>(index).read(),
+            }
+        }
+    }
+
+    /// # Safety
+    /// See [`Run`]. The buffer holds `T`.
+    #[inline(always)]
+    pub unsafe fn set<T>(self, index: usize, value: T) {
+        // SAFETY: the caller's promise.
+        unsafe { self.at::<T>(index).write(value) }
+    }
+
+    /// Up to 16 elements from `first` on, and `fill` after them.
+    ///
+    /// # Safety
+    /// See [`Run`]. The buffer holds `T`.
+    #[inline(always)]
+    unsafe fn gather<T: Copy>(self, first: usize, len: usize, fill: T) -> [T; LANES] {
+        // SAFETY: the caller's promise, for elements `first..len` alone.
+        unsafe {
+            if self.step == 1 && first + LANES <= len {
+                return self.at::<[T; 1]>(first).cast::<[T; LANES]>().read();
+            }
+            let mut values = [fill; LANES];
+            for (value, index) in values.iter_mut().zip(first..len) {
+                *value = self.at::<T>(index).read();
+            }
+            values
+        }
+    }
+
+    /// # Safety
+    /// See [`Run`]. The buffer holds `T`.
+    #[inline(always)]
+    unsafe fn scatter<T: Copy>(self, first: usize, len: usize, values: [T; LANES]) {
+        // SAFETY: the caller's promise, for elements `first..len` alone.
+        unsafe {
+            if self.step == 1 && first + LANES <= len {
+                return self.at::<T>(first).cast::<[T; LANES]>().write(values);
+            }
+            for (&value, index) in values.iter().zip(first..len) {
+                self.set(index, value);
+            }
+        }
+    }
+
+    /// Fills `to`, which has `len.div_ceil(16)` vectors, with `len` elements and then `fill`.
+    /// Returns each lane's maximum, or `f32::MIN` if that is larger.
+    ///
+    /// # Safety
+    /// See [`Run`]. The buffer holds floats.
+    #[inline(always)]
+    pub unsafe fn read<S: Simd>(self, s: S, len: usize, fill: f32, to: &mut [Lanes]) -> S::F {
+        let Some(from) = self.adjacent_f32() else {
+            // SAFETY: the caller's promise.
+            return s.run(
+                #[inline(always)]
+                move || unsafe { self.read_any(s, len, fill, to) },
+            );
+        };
+        let mut max = s.splat(f32::MIN);
+        let (whole, rest) = to.split_at_mut(len / LANES);
+        // SAFETY: the caller's promise, for the first `len` elements.
+        unsafe {
+            for (index, lanes) in whole.iter_mut().enumerate() {
+                let values = s.read(from.add(index * LANES));
+                s.store(lanes, values);
+                max = s.max(values, max);
+            }
+            if let Some(lanes) = rest.first_mut() {
+                let tail = std::slice::from_raw_parts(from.add(whole.len() * LANES), len % LANES);
+                let values = s.load_partial(tail, fill);
+                s.store(lanes, values);
+                max = s.max(values, max);
+            }
+        }
+        max
+    }
+
+    /// # Safety
+    /// As [`read`](Self::read).
+    #[inline(always)]
+    unsafe fn read_any<S: Simd>(self, s: S, len: usize, fill: f32, to: &mut [Lanes]) -> S::F {
+        let mut max = s.splat(f32::MIN);
+        let (half, brain) = (f16::from_f32_const(fill).to_bits(), (fill.to_bits() >> 16) as u16);
+        for (index, lanes) in to.iter_mut().enumerate() {
+            let first = index * LANES;
+            // SAFETY: the caller's promise, for the buffer's own type.
+            let values = unsafe {
+                match self.buffer.dtype {
+                    DType::F32 => s.load(&Lanes(self.gather(first, len, fill))),
+                    DType::F16 => s.widen_f16(self.gather(first, len, half)),
+                    DType::BF16 => widen_bf16(s, self.gather(first, len, brain)),
+                    _ => s.load(&Lanes(self.gather(first, len, f64::from(fill)).map(|x| x as f32))),
+                }
+            };
+            s.store(lanes, values);
+            max = s.max(values, max);
+        }
+        max
+    }
+
+    /// Writes `len` elements, each `from[i] * factor`, rounded to the buffer's type. `from` has
+    /// at least `len.div_ceil(16)` vectors.
+    ///
+    /// # Safety
+    /// See [`Run`]. The buffer holds F32, F16 or BF16.
+    #[inline(always)]
+    pub unsafe fn write<S: Simd>(self, s: S, len: usize, from: &[Lanes], factor: f32) {
+        let from = &from[..len.div_ceil(LANES)];
+        let Some(to) = self.adjacent_f32().filter(|_| len >= LANES) else {
+            // SAFETY: the caller's promise.
+            return s.run(
+                #[inline(always)]
+                move || unsafe { self.write_any(s, len, from, factor) },
+            );
+        };
+        // SAFETY: the caller's promise, for the first `len` elements. The last vector overlaps
+        // the one before it, which is faster than a masked store.
+        unsafe {
+            for (index, lanes) in from[..len / LANES].iter().enumerate() {
+                s.write(to.add(index * LANES), s.mul(s.load(lanes), s.splat(factor)));
+            }
+            if !len.is_multiple_of(LANES) {
+                let last = s.read(from.as_ptr().cast::<f32>().add(len - LANES));
+                s.write(to.add(len - LANES), s.mul(last, s.splat(factor)));
+            }
+        }
+    }
+
+    /// # Safety
+    /// As [`write`](Self::write).
+    #[inline(always)]
+    unsafe fn write_any<S: Simd>(self, s: S, len: usize, from: &[Lanes], factor: f32) {
+        for (index, lanes) in from.iter().enumerate() {
+            let (first, values) = (index * LANES, s.mul(s.load(lanes), s.splat(factor)));
+            // SAFETY: the caller's promise, for the buffer's own type.
+            unsafe {
+                match self.buffer.dtype {
+                    DType::F16 => self.scatter(first, len, s.narrow_f16(values)),
+                    DType::BF16 => self.scatter(first, len, narrow_bf16(s, values)),
+                    _ => self.scatter(first, len, s.to_array(values)),
+                }
+            }
+        }
+    }
+
+    /// Sets `len` elements to `value`.
+    ///
+    /// # Safety
+    /// As [`write`](Self::write).
+    #[inline(always)]
+    pub unsafe fn fill(self, len: usize, value: f32) {
+        // SAFETY: the caller's promise, for the buffer's own type.
+        unsafe {
+            match self.buffer.dtype {
+                DType::F16 => self.fill_with(len, f16::from_f32_const(value)),
+                DType::BF16 => self.fill_with(len, bf16::from_f32(value)),
+                _ => self.fill_with(len, value),
+            }
+        }
+    }
+
+    /// # Safety
+    /// See [`Run`]. The buffer holds `T`.
+    #[inline(always)]
+    unsafe fn fill_with<T: Copy>(self, len: usize, value: T) {
+        for first in (0..len).step_by(LANES) {
+            // SAFETY: the caller's promise.
+            unsafe { self.scatter(first, len, [value; LANES]) };
+        }
+    }
+}
+
+/// A new storage that a kernel fills.
+pub(super) struct Output {
+    storage: CpuStorage,
+    buffer: Buffer,
+    len: usize,
+}
+
+impl Output {
+    pub fn new(dtype: DType, len: usize) -> Result<Self> {
+        let mut storage = match dtype {
+            DType::F32 => CpuStorage::F32(memory::reserve(len, false)?),
+            DType::F16 => CpuStorage::F16(memory::reserve(len, false)?),
+            DType::BF16 => CpuStorage::BF16(memory::reserve(len, false)?),
+            DType::F64 => CpuStorage::F64(memory::reserve(len, false)?),
+            DType::U32 => CpuStorage::U32(memory::reserve(len, false)?),
+            _ => bail!("no op gives {dtype:?}"),
+        };
+        Ok(Self { buffer: Buffer::of_mut(&mut storage)?, storage, len })
+    }
+
+    pub fn buffer(&self) -> Buffer {
+        self.buffer
+    }
+
+    /// # Safety
+    /// Every element has been written.
+    pub unsafe fn finish(mut self) -> CpuStorage {
+        // SAFETY: the capacity is `len`, and the caller promises the contents.
+        unsafe { with_vec!(&mut self.storage, |v| v.set_len(self.len), else ()) };
+        self.storage
+    }
+}

@@ -1,0 +1,286 @@
+//! `Experts` in two passes over one grouping of the tokens.
+//!
+//! A job of the first pass is some rows of one expert's gate and up: it applies the activation and
+//! stores the result in the form that down multiplies. A job of the second is some columns of the
+//! output, for every expert in turn, so the weighted sum needs no buffer of terms and no atomics.
+//! A token's terms are added by ascending expert, then slot, and the shared expert's last.
+
+use std::ops::Range;
+
+use candle_core::Result;
+
+use super::buffer::{Buffer, row_of};
+use super::grouping::{self, Group, Grouping, Pick};
+use super::matmul::inputs::{BLOCK, Form, Inputs};
+use super::matmul::{self, Slice, Weights};
+use super::simd::{LANES, Lanes, Simd, floats_mut};
+use super::{math, pool};
+use crate::spec::{Activation, ExpertsSpec, Matrices, Mlp};
+
+/// The most rows in a job of each pass. The results of all its tokens stay in L2.
+const UP_ROWS: usize = 128;
+const DOWN_ROWS: usize = 64;
+
+/// The routed experts or the shared one, with a chunk's tokens.
+struct Set<'a> {
+    gate: Option<(Weights<'a>, &'a Inputs)>,
+    up: (Weights<'a>, &'a Inputs),
+    down: Weights<'a>,
+    activation: Activation,
+    grouping: Grouping,
+    /// Each pick's routing weight.
+    weights: Vec<f32>,
+    weigh_input: bool,
+    /// Each pick's activations, between the passes.
+    hidden: Inputs,
+}
+
+/// Writes `spec.tokens` rows of the hidden size.
+///
+/// # Safety
+/// `buffers` are the live storages that `spec` was validated against. `out` is writable, of that
+/// size and of `xs`'s type, and no one else uses it.
+pub(super) unsafe fn run<S: Simd>(
+    s: S,
+    spec: &ExpertsSpec,
+    buffers: &[Buffer],
+    out: Buffer,
+) -> Result<()> {
+    let width = spec.routed.down.n;
+    if width == 0 {
+        return Ok(());
+    }
+    let shared = spec.shared.as_ref().map(|shared| &shared.mlp);
+    let mut forms = Vec::new();
+    for weights in
+        [&spec.routed].into_iter().chain(shared).flat_map(|mlp| mlp.gate.iter().chain([&mlp.up]))
+    {
+        if !forms.contains(&Form::of(s, weights)) {
+            forms.push(Form::of(s, weights));
+        }
+    }
+    let pick_bytes = |mlp: &Mlp| Form::of(s, &mlp.down).row_bytes(mlp.down.k) + size_of::<Pick>();
+    let token_bytes = forms.iter().map(|form| form.row_bytes(width)).sum::<usize>()
+        + spec.slots.saturating_mul(pick_bytes(&spec.routed))
+        + shared.map_or(0, pick_bytes);
+
+    for tokens in grouping::chunks(spec.tokens, token_bytes) {
+        let source = |row: usize| row_of(buffers, &spec.xs, tokens.start + row);
+        // SAFETY: the caller's promise: the spec's views have these tokens.
+        unsafe {
+            let inputs =
+                forms.iter().map(|&form| Inputs::convert(s, form, (tokens.len(), width), &source));
+            let inputs = inputs.collect::<Result<Vec<_>>>()?;
+            let sets = sets(s, spec, buffers, tokens.clone(), &inputs)?;
+            let groups: Vec<_> = sets
+                .iter()
+                .flat_map(|set| set.grouping.groups.iter().map(move |group| (set, group)))
+                .collect();
+            let parallel =
+                sets.iter().any(|set| matmul::worth_threads(set.weights.len(), set.down.spec));
+            first_pass(s, &groups, parallel);
+            second_pass(s, &groups, parallel, (tokens, width), out);
+        }
+    }
+    Ok(())
+}
+
+/// # Safety
+/// As [`run`]; `inputs` hold `tokens` in every form that a gate or an up needs.
+unsafe fn sets<'a, S: Simd>(
+    s: S,
+    spec: &'a ExpertsSpec,
+    buffers: &'a [Buffer],
+    tokens: Range<usize>,
+    inputs: &'a [Inputs],
+) -> Result<Vec<Set<'a>>> {
+    // SAFETY: the caller's promise.
+    let weights_of = |matrices: &'a Matrices| unsafe { Weights::new(matrices, buffers) };
+    let with_inputs = |matrices: &'a Matrices| {
+        let inputs = inputs.iter().find(|inputs| inputs.form == Form::of(s, matrices));
+        (weights_of(matrices), inputs.expect("every form was converted"))
+    };
+    let set =
+        |mlp: &'a Mlp, grouping: Grouping, weight: &dyn Fn(&Pick) -> f64, weigh_input: bool| {
+            Result::Ok(Set {
+                gate: mlp.gate.as_ref().map(with_inputs),
+                up: with_inputs(&mlp.up),
+                down: weights_of(&mlp.down),
+                activation: mlp.activation,
+                weights: grouping.picks.iter().map(|pick| weight(pick) as f32).collect(),
+                weigh_input,
+                hidden: Inputs::new(Form::of(s, &mlp.down), grouping.picks.len(), mlp.down.k)?,
+                grouping,
+            })
+        };
+
+    let ids = spec.first_id as usize..spec.first_id as usize + spec.routed.up.experts;
+    // SAFETY: the ids, the weights and the shared logits have a row for each token.
+    let (grouping, entry) = unsafe {
+        (
+            Grouping::by_id(buffers, &spec.ids, (tokens.clone(), spec.slots), ids, |_, _| {}),
+            |rows, pick: &Pick| row_of(buffers, rows, tokens.start + pick.token).get(pick.slot),
+        )
+    };
+    let mut sets =
+        vec![set(&spec.routed, grouping, &|pick| entry(&spec.weights, pick), spec.weigh_input)?];
+    if let Some(shared) = &spec.shared {
+        let weight = |pick: &Pick| {
+            shared.logits.as_ref().map_or(1.0, |rows| 1.0 / (1.0 + (-entry(rows, pick)).exp()))
+        };
+        sets.push(set(&shared.mlp, Grouping::everyone(tokens.len()), &weight, false)?);
+    }
+    Ok(sets)
+}
+
+fn largest(groups: &[(&Set, &Group)]) -> usize {
+    groups.iter().map(|(_, group)| group.picks.len()).max().unwrap_or(0)
+}
+
+/// Fills each set's `hidden`.
+fn first_pass<S: Simd>(s: S, groups: &[(&Set, &Group)], parallel: bool) {
+    let widest = groups.iter().map(|(set, _)| set.down.spec.k).max().unwrap_or(0);
+    let rows = matmul::rows_per_job(widest, groups.len(), BLOCK, UP_ROWS);
+    let jobs: Vec<_> = groups
+        .iter()
+        .flat_map(|&(set, group)| {
+            (0..set.down.spec.k).step_by(rows).map(move |first| (set, group, first))
+        })
+        .collect();
+    let opening = |job: usize| {
+        let (set, group, first) = jobs[job];
+        set.gate.unwrap_or(set.up).0.slice(group.expert, first, rows)
+    };
+    pool::run(jobs.len(), parallel, &|queue| {
+        let size = largest(groups) * rows / LANES;
+        let (mut results, mut xs) = (vec![Lanes::ZERO; 2 * size], Vec::new());
+        let (gates, ups) = results.split_at_mut(size);
+        for (job, next) in queue.with_next() {
+            let (set, group, first) = jobs[job];
+            let gains = if set.weigh_input { &set.weights[group.picks.clone()] } else { &[] };
+            let mut multiply =
+                |slice: &Slice, inputs: &Inputs, next: Option<&Slice>, out: &mut [Lanes]| {
+                    xs.clear();
+                    xs.extend(
+                        set.grouping.picks[group.picks.clone()]
+                            .iter()
+                            .map(|pick| inputs.row(pick.token)),
+                    );
+                    // SAFETY: `sets` paired these weights with converted inputs in their form.
+                    unsafe { slice.multiply(s, &xs, gains, next, out) };
+                };
+            let up = set.up.0.slice(group.expert, first, rows);
+            if let Some((_, inputs)) = set.gate {
+                multiply(&opening(job), inputs, Some(&up), gates);
+            }
+            multiply(&up, set.up.1, next.map(opening).as_ref(), ups);
+            s.run(
+                #[inline(always)]
+                || {
+                    let results =
+                        ups.chunks_exact_mut(up.vectors()).zip(gates.chunks_exact(up.vectors()));
+                    for (pick, (ups, gates)) in group.picks.clone().zip(results) {
+                        for (up, gate) in ups.iter_mut().zip(gates) {
+                            let value = match set.gate {
+                                Some(_) => {
+                                    activate(s, set.activation, s.load(gate), Some(s.load(up)))
+                                }
+                                None => activate(s, set.activation, s.load(up), None),
+                            };
+                            s.store(up, value);
+                        }
+                        floats_mut(ups)[up.len()..].fill(0.0);
+                        // SAFETY: `rows` is whole blocks, and this job alone has them for this pick.
+                        unsafe { set.hidden.write(s, pick, first, ups) };
+                    }
+                },
+            );
+        }
+    });
+}
+
+#[inline(always)]
+fn activate<S: Simd>(s: S, activation: Activation, gate: S::F, up: Option<S::F>) -> S::F {
+    let (mut gate, mut factor) = (gate, up.unwrap_or(gate));
+    if let Activation::ClampedSilu { limit } | Activation::SwigluOai { limit, .. } = activation {
+        gate = s.min(s.splat(limit as f32), gate);
+        factor = math::clamp(s, factor, limit as f32);
+    }
+    let value = match activation {
+        Activation::Silu | Activation::ClampedSilu { .. } => math::times_sigmoid(s, gate, gate),
+        Activation::GeluTanh => {
+            // (1 + tanh(z)) / 2 is sigmoid(2z).
+            const TWICE_SQRT_2_OVER_PI: f32 = 1.595_769_2;
+            let cubic = s.mul_add(s.mul(gate, gate), s.splat(0.044715), s.splat(1.0));
+            math::times_sigmoid(s, gate, s.mul(s.mul(gate, s.splat(TWICE_SQRT_2_OVER_PI)), cubic))
+        }
+        Activation::Relu2 => {
+            let positive = s.max(s.splat(0.0), gate);
+            s.mul(positive, positive)
+        }
+        Activation::SwigluOai { alpha, .. } => {
+            factor = s.add(factor, s.splat(1.0));
+            math::times_sigmoid(s, gate, s.mul(gate, s.splat(alpha as f32)))
+        }
+    };
+    if up.is_some() { s.mul(value, factor) } else { value }
+}
+
+/// # Safety
+/// The first pass has run on `groups`. `out` has rows `tokens`, of `width` entries, for this call
+/// alone.
+unsafe fn second_pass<S: Simd>(
+    s: S,
+    groups: &[(&Set, &Group)],
+    parallel: bool,
+    (tokens, width): (Range<usize>, usize),
+    out: Buffer,
+) {
+    let rows = matmul::rows_per_job(width, 1, LANES, DOWN_ROWS);
+    let slice_of = |group: usize, job: usize| {
+        groups[group].0.down.slice(groups[group].1.expert, job * rows, rows)
+    };
+    pool::run(width.div_ceil(rows), parallel, &|jobs| {
+        let mut vectors = vec![Lanes::ZERO; (largest(groups) + tokens.len()) * rows / LANES];
+        let (sums, results) = vectors.split_at_mut(tokens.len() * rows / LANES);
+        let mut xs = Vec::new();
+        for (job, next_job) in jobs.with_next() {
+            let len = rows.min(width - job * rows);
+            let count = len.div_ceil(LANES);
+            sums.fill(Lanes::ZERO);
+            for (index, &(set, group)) in groups.iter().enumerate() {
+                let next = match index + 1 {
+                    after if after < groups.len() => Some(slice_of(after, job)),
+                    _ => next_job.map(|job| slice_of(0, job)),
+                };
+                xs.clear();
+                xs.extend(group.picks.clone().map(|pick| set.hidden.row(pick)));
+                // SAFETY: the first pass wrote these rows, in down's form.
+                unsafe { slice_of(index, job).multiply(s, &xs, &[], next.as_ref(), results) };
+                s.run(
+                    #[inline(always)]
+                    || {
+                        for (pick, terms) in group.picks.clone().zip(results.chunks_exact(count)) {
+                            let weight =
+                                s.splat(if set.weigh_input { 1.0 } else { set.weights[pick] });
+                            for (sum, term) in
+                                sums[set.grouping.picks[pick].token * count..].iter_mut().zip(terms)
+                            {
+                                s.store(sum, s.mul_add(s.load(term), weight, s.load(sum)));
+                            }
+                        }
+                    },
+                );
+            }
+            s.run(
+                #[inline(always)]
+                || {
+                    for (token, sums) in tokens.clone().zip(sums.chunks_exact(count)) {
+                        // SAFETY: the caller's promise; this job alone has these columns.
+                        unsafe { out.run(token * width + job * rows, 1).write(s, len, sums, 1.0) };
+                    }
+                },
+            );
+        }
+    });
+}

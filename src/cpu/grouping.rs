@@ -1,0 +1,95 @@
+//! Groups a batch's slots by expert, so that each matrix is read once.
+
+use std::ops::Range;
+
+use super::buffer::{Buffer, row_of};
+use crate::spec::Rows;
+
+/// The most slots in a group. It keeps a group's activations in L2, and cuts a popular expert
+/// into several jobs.
+const MAX_GROUP: usize = 96;
+
+/// Scratch for one chunk of tokens, unless a single token needs more.
+const SCRATCH_BYTES: usize = 32 << 20;
+const MAX_CHUNK_TOKENS: usize = 2048;
+
+/// Cuts `tokens` into even chunks whose scratch, at `token_bytes` each, stays bounded.
+pub(super) fn chunks(tokens: usize, token_bytes: usize) -> impl Iterator<Item = Range<usize>> {
+    let most = (SCRATCH_BYTES / token_bytes.max(1)).clamp(1, MAX_CHUNK_TOKENS);
+    even_runs(0..tokens, most)
+}
+
+/// The fewest runs of at most `most` that cover `range`, all of about one length.
+fn even_runs(range: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
+    let len = range.len().div_ceil(range.len().div_ceil(most).max(1)).max(1);
+    range.clone().step_by(len).map(move |start| start..range.end.min(start + len))
+}
+
+/// A slot with a valid id. `token` counts from the start of its chunk.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Pick {
+    pub expert: usize,
+    pub token: usize,
+    pub slot: usize,
+}
+
+/// Neighbouring picks of one expert.
+pub(super) struct Group {
+    pub expert: usize,
+    pub picks: Range<usize>,
+}
+
+pub(super) struct Grouping {
+    /// By expert, then token, then slot.
+    pub picks: Vec<Pick>,
+    pub groups: Vec<Group>,
+}
+
+impl Grouping {
+    /// Groups the slots of `tokens` whose ids lie in `experts`, and passes the others to `invalid`.
+    ///
+    /// # Safety
+    /// `ids` is a view of `buffers` that has those rows, of `slots` ids each.
+    pub unsafe fn by_id(
+        buffers: &[Buffer],
+        ids: &Rows,
+        (tokens, slots): (Range<usize>, usize),
+        experts: Range<usize>,
+        mut invalid: impl FnMut(usize, usize),
+    ) -> Self {
+        let mut picks = Vec::with_capacity(tokens.len() * slots);
+        for (token, row) in tokens.enumerate() {
+            let ids = row_of(buffers, ids, row);
+            for slot in 0..slots {
+                // SAFETY: the caller's promise.
+                match usize::try_from(unsafe { ids.id(slot) }) {
+                    Ok(id) if experts.contains(&id) => {
+                        picks.push(Pick { expert: id - experts.start, token, slot });
+                    }
+                    _ => invalid(token, slot),
+                }
+            }
+        }
+        picks.sort_by_key(|pick| pick.expert);
+        Self::of_sorted(picks)
+    }
+
+    /// Every token picks expert 0.
+    pub fn everyone(tokens: usize) -> Self {
+        Self::of_sorted((0..tokens).map(|token| Pick { expert: 0, token, slot: 0 }).collect())
+    }
+
+    fn of_sorted(picks: Vec<Pick>) -> Self {
+        let (mut groups, mut start) = (Vec::new(), 0);
+        for same in picks.chunk_by(|a, b| a.expert == b.expert) {
+            let runs = even_runs(start..start + same.len(), MAX_GROUP);
+            groups.extend(runs.map(|picks| Group { expert: same[0].expert, picks }));
+            start += same.len();
+        }
+        Self { picks, groups }
+    }
+
+    pub fn largest(&self) -> usize {
+        self.groups.iter().map(|group| group.picks.len()).max().unwrap_or(0)
+    }
+}

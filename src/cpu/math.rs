@@ -1,0 +1,99 @@
+//! Elementary functions on vectors. Each keeps a NaN, and states a bound that its test checks.
+
+use super::simd::{LANE_NUMBERS, LANES, Simd};
+
+/// Adding this rounds a float below 2^22 to an integer, which is left in the low bits.
+pub(super) const ROUND: f32 = 12_582_912.0;
+
+/// 2^r - 1 = r * P(r) on [-1/2, 1/2], highest degree first, fitted for least relative error.
+const EXP2: [f32; 5] = [0.0013264727, 0.009671513, 0.055507336, 0.24022242, std::f32::consts::LN_2];
+
+#[inline(always)]
+fn polynomial<S: Simd>(s: S, x: S::F, coefficients: &[f32]) -> S::F {
+    let mut sum = s.splat(coefficients[0]);
+    for &coefficient in &coefficients[1..] {
+        sum = s.mul_add(sum, x, s.splat(coefficient));
+    }
+    sum
+}
+
+#[inline(always)]
+pub(super) fn abs<S: Simd>(s: S, x: S::F) -> S::F {
+    s.as_float(s.and(s.to_bits(x), s.splat_int(i32::MAX)))
+}
+
+#[inline(always)]
+pub(super) fn clamp<S: Simd>(s: S, x: S::F, limit: f32) -> S::F {
+    s.min(s.splat(limit), s.max(s.splat(-limit), x))
+}
+
+#[inline(always)]
+pub(super) fn replace_nan<S: Simd>(s: S, x: S::F, with: f32) -> S::F {
+    s.select(s.eq(x, x), x, s.splat(with))
+}
+
+/// 0, 1, .. 15.
+#[inline(always)]
+pub(super) fn lane_numbers<S: Simd>(s: S) -> S::F {
+    s.to_float(s.widen_u8(LANE_NUMBERS))
+}
+
+/// e^x for x up to 88: exactly 1 at 0, exactly 0 below -87.7, and within `3e-7 + 6e-8 * |x|`,
+/// relatively, from -87 on.
+#[inline(always)]
+pub(super) fn exp<S: Simd>(s: S, x: S::F) -> S::F {
+    let x = s.max(s.splat(-88.0), x);
+    let (log2_e, magic) = (s.splat(std::f32::consts::LOG2_E), s.splat(ROUND + 127.0));
+    let exponent = s.mul_add(x, log2_e, magic);
+    let rest = s.mul_add(x, log2_e, s.sub(magic, exponent));
+    let power = s.as_float(s.shl(s.to_bits(exponent), 23));
+    s.mul(s.mul_add(polynomial(s, rest, &EXP2), rest, s.splat(1.0)), power)
+}
+
+/// `x * sigmoid(z)`.
+#[inline(always)]
+pub(super) fn times_sigmoid<S: Simd>(s: S, x: S::F, z: S::F) -> S::F {
+    let minus_z = s.sub(s.splat(0.0), z);
+    let gated = s.div(x, s.add(s.splat(1.0), exp(s, s.min(s.splat(88.0), minus_z))));
+    s.select(s.gt(minus_z, s.splat(88.0)), s.mul(x, s.splat(0.0)), gated)
+}
+
+/// `cap * tanh(x / cap)`, within 2e-7 relatively. Each branch subtracts a small correction from
+/// an exact term, since an error here is multiplied by `cap` in the exponent of a softmax.
+#[inline(always)]
+pub(super) fn softcap<S: Simd>(s: S, x: S::F, cap: f32) -> S::F {
+    let z = s.div(abs(s, x), s.splat(cap));
+    let square = s.mul(z, z);
+    let near = s.gt(s.splat(1.0), z);
+    // Near zero, 1 - tanh(z) / z by Lambert's continued fraction; beyond, 1 - tanh(z).
+    let decay = exp(s, s.mul(z, s.splat(-2.0)));
+    let above = s.mul(square, polynomial(s, square, &[1.0, 189.0, 3465.0]));
+    let below = polynomial(s, square, &[1.0, 210.0, 4725.0, 10395.0]);
+    let above = s.select(near, above, s.add(decay, decay));
+    let below = s.select(near, below, s.add(decay, s.splat(1.0)));
+    let sign = s.and(s.to_bits(x), s.splat_int(i32::MIN));
+    let lead = s.select(near, x, s.as_float(s.or(sign, s.to_bits(s.splat(cap)))));
+    s.mul_add(s.sub(s.splat(0.0), lead), s.div(above, below), lead)
+}
+
+/// `ln(1 + u) / u` for u in [0, 1], within 3e-7 relatively, from the series of atanh.
+#[inline(always)]
+pub(super) fn ln_1p_ratio<S: Simd>(s: S, u: S::F) -> S::F {
+    const SERIES: [f32; 7] = [2. / 13., 2. / 11., 2. / 9., 2. / 7., 2. / 5., 2. / 3., 2.];
+    let inverse = s.div(s.splat(1.0), s.add(s.splat(2.0), u));
+    let z = s.mul(u, inverse);
+    s.mul(inverse, polynomial(s, s.mul(z, z), &SERIES))
+}
+
+#[inline(always)]
+pub(super) fn widen_bf16<S: Simd>(s: S, values: [u16; LANES]) -> S::F {
+    s.as_float(s.shl(s.widen_u16(values), 16))
+}
+
+/// Rounds to nearest, ties to even.
+#[inline(always)]
+pub(super) fn narrow_bf16<S: Simd>(s: S, x: S::F) -> [u16; LANES] {
+    let bits = s.to_bits(replace_nan(s, x, f32::NAN));
+    let odd = s.and(s.shr(bits, 16), s.splat_int(1));
+    s.narrow_u16(s.shr(s.add_int(bits, s.add_int(odd, s.splat_int(0x7fff))), 16))
+}

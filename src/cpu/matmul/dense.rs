@@ -1,0 +1,238 @@
+//! Dense weights, read where they lie in their tensor.
+//!
+//! A tile is four rows by a few tokens, with one register of partial sums for each pair, running
+//! along K. Sums are reduced after each fixed chunk of K, which keeps a tile's activations in L1
+//! while rows stream past them, and bounds the rounding error.
+
+use super::{Product, for_each_tile};
+use crate::cpu::simd::{CACHE_LINE, LANES, Lanes, Simd, floats_mut};
+
+const TILE_ROWS: usize = 4;
+const CHUNK: usize = 1024;
+/// Rows that stay in L2 while every tile of tokens passes over them.
+const BLOCK_ROWS: usize = 16;
+
+/// How one register of weights meets one of activations.
+pub(super) trait Element {
+    const WEIGHT_BYTES: usize;
+    const INPUT_BYTES: usize = 4;
+
+    /// # Safety
+    /// `from` is readable for one step of weights.
+    #[inline(always)]
+    unsafe fn load<S: Simd>(_s: S, from: *const u8) -> S::Part {
+        // SAFETY: the caller's promise; here a step fills a register as it is.
+        unsafe { from.cast::<S::Part>().read_unaligned() }
+    }
+
+    /// # Safety
+    /// The tier supports this element.
+    #[inline(always)]
+    unsafe fn mul_add<S: Simd>(s: S, weights: S::Part, xs: S::Part, sums: S::Part) -> S::Part {
+        s.part_mul_add(weights, xs, sums)
+    }
+}
+
+pub(super) struct F32;
+pub(super) struct F16;
+pub(super) struct Bf16;
+/// BF16 weights by BF16 activations, on a tier that has `bf16_pairs`.
+pub(super) struct Bf16Pairs;
+
+impl Element for F32 {
+    const WEIGHT_BYTES: usize = 4;
+}
+
+impl Element for F16 {
+    const WEIGHT_BYTES: usize = 2;
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(s: S, from: *const u8) -> S::Part {
+        // SAFETY: the caller's promise.
+        unsafe { s.part_f16(from.cast()) }
+    }
+}
+
+impl Element for Bf16 {
+    const WEIGHT_BYTES: usize = 2;
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(s: S, from: *const u8) -> S::Part {
+        // SAFETY: the caller's promise.
+        unsafe { s.part_bf16(from.cast()) }
+    }
+}
+
+impl Element for Bf16Pairs {
+    const WEIGHT_BYTES: usize = 2;
+    const INPUT_BYTES: usize = 2;
+
+    #[inline(always)]
+    unsafe fn mul_add<S: Simd>(s: S, weights: S::Part, xs: S::Part, sums: S::Part) -> S::Part {
+        // SAFETY: the caller's promise.
+        unsafe { s.part_dot_bf16(weights, xs, sums) }
+    }
+}
+
+/// Entries of K in one step of a tile.
+const fn step<S: Simd, E: Element>() -> usize {
+    4 * S::PART_LANES / E::INPUT_BYTES
+}
+
+/// Walks over the next block of rows while the tiles work on this one.
+#[derive(Clone, Copy)]
+struct Prefetch {
+    at: *const u8,
+    advance: usize,
+}
+
+/// # Safety
+/// `product`'s rows of `E` are readable, its `xs` are rows of `Inputs` in `E`'s form, and the
+/// tier supports `E`.
+pub(super) unsafe fn multiply<S: Simd, E: Element>(s: S, product: Product, out: &mut [Lanes]) {
+    let Product { rows, k, stride, xs, .. } = product;
+    let (out, out_stride) = (floats_mut(out), product.panels() * LANES);
+    out.fill(0.0);
+    let token_tiles = xs.len().div_ceil(S::DENSE_TOKENS);
+    let block_rows = if token_tiles == 1 { TILE_ROWS } else { BLOCK_ROWS };
+    let line = (TILE_ROWS * step::<S, E>() * E::WEIGHT_BYTES).min(CACHE_LINE);
+    for block in (0..rows).step_by(block_rows) {
+        let end = rows.min(block + block_rows);
+        let at = if end < rows { product.weights.wrapping_add(end * stride) } else { product.next };
+        let mut prefetch = Prefetch { at, advance: line.div_ceil(token_tiles) };
+        for first in (0..k).step_by(CHUNK) {
+            let chunk = Chunk {
+                weights: product.weights.wrapping_add(block * stride + first * E::WEIGHT_BYTES),
+                stride,
+                rows: end - block,
+                first,
+                len: CHUNK.min(k - first),
+            };
+            for_each_tile!(xs.len(), S::DENSE_TOKENS, |T, token| {
+                let out = &mut out[token * out_stride + block..];
+                // SAFETY: the caller's promise; the chunk lies within the rows.
+                prefetch =
+                    unsafe { chunk.tiles::<S, E, T>(s, &xs[token..], out, out_stride, prefetch) };
+            });
+        }
+    }
+}
+
+/// Entries `first..first + len` of some rows; `weights` points at the first of them.
+#[derive(Clone, Copy)]
+struct Chunk {
+    weights: *const u8,
+    stride: usize,
+    rows: usize,
+    first: usize,
+    len: usize,
+}
+
+impl Chunk {
+    /// Adds this chunk's products with the first `T` of `xs` to `out`.
+    ///
+    /// # Safety
+    /// As [`multiply`].
+    unsafe fn tiles<S: Simd, E: Element, const T: usize>(
+        self,
+        s: S,
+        xs: &[*const u8],
+        out: &mut [f32],
+        out_stride: usize,
+        mut prefetch: Prefetch,
+    ) -> Prefetch {
+        let xs: [_; T] = std::array::from_fn(|t| xs[t].wrapping_add(self.first * E::INPUT_BYTES));
+        s.run(
+            #[inline(always)]
+            move || {
+                let step = step::<S, E>();
+                let whole = self.len / step * step;
+                for row in (0..self.rows).step_by(TILE_ROWS) {
+                    // Past the last row, the last row stands in.
+                    let rows: [_; TILE_ROWS] = std::array::from_fn(|r| {
+                        self.weights.wrapping_add((row + r).min(self.rows - 1) * self.stride)
+                    });
+                    let mut sums = [[s.part_zero(); TILE_ROWS]; T];
+                    // SAFETY: whole steps lie within the rows. The tail's weights are copied out and
+                    // padded with zeros, as `Inputs` pads the activations.
+                    unsafe {
+                        let mut at = 0;
+                        while at < whole {
+                            for _ in 0..(TILE_ROWS * step * E::WEIGHT_BYTES).div_ceil(CACHE_LINE) {
+                                s.prefetch(prefetch.at);
+                                prefetch.at = prefetch.at.wrapping_add(prefetch.advance);
+                            }
+                            advance::<S, E, T>(s, (rows, at), (xs, at), &mut sums);
+                            at += step;
+                        }
+                        if whole < self.len {
+                            let tails = tails(
+                                rows,
+                                whole * E::WEIGHT_BYTES,
+                                (self.len - whole) * E::WEIGHT_BYTES,
+                            );
+                            let tails = std::array::from_fn(|r| tails[r].as_ptr());
+                            advance::<S, E, T>(s, (tails, 0), (xs, whole), &mut sums);
+                        }
+                    }
+                    for (t, sums) in sums.into_iter().enumerate() {
+                        let out = &mut out[t * out_stride + row..][..TILE_ROWS];
+                        let sums = s.part_sums(sums);
+                        (0..TILE_ROWS).for_each(|r| out[r] += sums[r]);
+                    }
+                }
+                prefetch
+            },
+        )
+    }
+}
+
+/// # Safety
+/// Each row is readable for `len` bytes from `first` on, at most a cache line.
+#[inline(always)]
+unsafe fn tails(
+    rows: [*const u8; TILE_ROWS],
+    first: usize,
+    len: usize,
+) -> [[u8; CACHE_LINE]; TILE_ROWS] {
+    let mut tails = [[0; CACHE_LINE]; TILE_ROWS];
+    for byte in (0..len).step_by(2) {
+        for (tail, row) in tails.iter_mut().zip(rows) {
+            // SAFETY: the caller's promise; `len` is even. A volatile read keeps this from becoming
+            // a call to `memcpy`, around which every accumulator would be spilled.
+            unsafe {
+                tail.as_mut_ptr()
+                    .add(byte)
+                    .cast::<u16>()
+                    .write_unaligned(row.add(first + byte).cast::<u16>().read_volatile())
+            };
+        }
+    }
+    tails
+}
+
+/// One step along K, at the given entry of the rows and of the activations.
+///
+/// # Safety
+/// A step of each is readable there, and the tier supports `E`.
+#[inline(always)]
+unsafe fn advance<S: Simd, E: Element, const T: usize>(
+    s: S,
+    (rows, row_at): ([*const u8; TILE_ROWS], usize),
+    (xs, x_at): ([*const u8; T], usize),
+    sums: &mut [[S::Part; TILE_ROWS]; T],
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let mut values = [s.part_zero(); T];
+        for t in 0..T {
+            values[t] = xs[t].add(x_at * E::INPUT_BYTES).cast::<S::Part>().read();
+        }
+        for r in 0..TILE_ROWS {
+            let weights = E::load(s, rows[r].add(row_at * E::WEIGHT_BYTES));
+            for t in 0..T {
+                sums[t][r] = E::mul_add(s, weights, values[t], sums[t][r]);
+            }
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! One expert's rows times some tokens: the step that `mul_mat_id` and `Experts` are made of.
+//!
+//! Whatever the tile, each output is summed in one fixed order, so a token's bits do not depend on
+//! the tokens beside it.
+
+mod dense;
+mod exact;
+pub(super) mod inputs;
+mod quantized;
+mod unpack;
+
+use std::ops::Range;
+
+use super::buffer::{Buffer, row_of};
+use super::pool;
+use super::simd::{LANES, Lanes, Simd};
+use crate::format::{Format, panel::PANEL_ROWS};
+use crate::spec::Matrices;
+use inputs::Form;
+
+/// Below this many multiplications, waking the pool costs more than it saves.
+const PARALLEL_PRODUCTS: usize = 1 << 16;
+/// Enough that the last job leaves the other threads idle only briefly.
+const JOBS_PER_THREAD: usize = 24;
+
+pub(super) fn worth_threads(picks: usize, weights: &Matrices) -> bool {
+    picks.saturating_mul(weights.n).saturating_mul(weights.k) >= PARALLEL_PRODUCTS
+}
+
+/// How many of a matrix's `n` rows a job takes, when `groups` matrices are to be shared out: a
+/// multiple of `unit`, at most `most`, and as even as can be.
+pub(super) fn rows_per_job(n: usize, groups: usize, unit: usize, most: usize) -> usize {
+    let pieces = (JOBS_PER_THREAD * pool::threads()).div_ceil(groups.max(1)).max(n.div_ceil(most));
+    n.div_ceil(pieces).next_multiple_of(unit).max(unit)
+}
+
+/// What a kernel multiplies: `rows` rows of `k` weights by some tokens.
+#[derive(Clone, Copy)]
+struct Product<'a> {
+    weights: *const u8,
+    /// From one dense row to the next, or one panel to the next.
+    stride: usize,
+    rows: usize,
+    k: usize,
+    /// Each token's row of activations.
+    xs: &'a [*const u8],
+    /// The weights that this thread will read after these, to prefetch.
+    next: *const u8,
+}
+
+impl Product<'_> {
+    /// Vectors in a token's output.
+    #[inline(always)]
+    fn panels(self) -> usize {
+        self.rows.div_ceil(PANEL_ROWS)
+    }
+}
+
+/// Runs `$body` with a constant `$tile` for each tile that `$count` tokens are cut into, and
+/// `$first` its first token. Tiles have at most `$most` tokens.
+macro_rules! for_each_tile {
+    ($count:expr, $most:expr, |$tile:ident, $first:ident| $body:expr) => {{
+        let mut $first = 0;
+        while $first < $count {
+            let left = $count - $first;
+            $first += for_each_tile!(@largest left, $most, $tile, $body, 8 6 4 3 2);
+        }
+    }};
+    (@largest $left:ident, $most:expr, $tile:ident, $body:expr, $($size:literal)*) => {
+        $(if const { $size <= $most } && $left >= $size && ($left != $size + 1 || $size < 3) {
+            const $tile: usize = $size;
+            $body;
+            $size
+        } else)* {
+            const $tile: usize = 1;
+            $body;
+            1
+        }
+    };
+}
+use for_each_tile;
+
+/// A spec's matrices, with the memory that they live in.
+#[derive(Clone, Copy)]
+pub(super) struct Weights<'a> {
+    pub spec: &'a Matrices,
+    buffers: &'a [Buffer],
+}
+
+/// Rows of one expert's matrix. They start at a multiple of 16.
+#[derive(Clone)]
+pub(super) struct Slice<'a> {
+    weights: Weights<'a>,
+    expert: usize,
+    rows: Range<usize>,
+}
+
+impl<'a> Weights<'a> {
+    /// # Safety
+    /// `buffers` are the live storages that `spec` was validated against.
+    pub unsafe fn new(spec: &'a Matrices, buffers: &'a [Buffer]) -> Self {
+        Self { spec, buffers }
+    }
+
+    /// Up to `len` rows of `expert` from `first` on.
+    pub fn slice(self, expert: usize, first: usize, len: usize) -> Slice<'a> {
+        assert!(
+            expert < self.spec.experts && first < self.spec.n && first.is_multiple_of(PANEL_ROWS)
+        );
+        Slice { weights: self, expert, rows: first..self.spec.n.min(first + len) }
+    }
+}
+
+impl Slice<'_> {
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    /// Vectors in a token's output.
+    pub fn vectors(&self) -> usize {
+        self.len().div_ceil(LANES)
+    }
+
+    fn address(&self) -> *const u8 {
+        let spec = self.weights.spec;
+        let row = if spec.format.dtype().is_some() {
+            self.rows.start
+        } else {
+            self.rows.start / PANEL_ROWS
+        };
+        let index = spec.offset + self.expert * spec.expert_stride + row * spec.row_stride;
+        self.weights.buffers[spec.buffer].address(index)
+    }
+
+    /// Fills `out` with [`vectors`](Self::vectors) vectors for each of `xs`:
+    /// `gain * scale * (W · x) + bias`, with a gain of 1 if `gains` is empty. Lanes past the last
+    /// row are unspecified. `next` is what this thread will multiply next, if that is known.
+    ///
+    /// # Safety
+    /// Each of `xs` is a written row of `Inputs` of length K, in `Form::of` these weights.
+    pub unsafe fn multiply<S: Simd>(
+        &self,
+        s: S,
+        xs: &[*const u8],
+        gains: &[f32],
+        next: Option<&Slice>,
+        out: &mut [Lanes],
+    ) {
+        let spec = self.weights.spec;
+        let out = &mut out[..xs.len() * self.vectors()];
+        let element = spec.format.dtype().map_or(1, |dtype| dtype.size_in_bytes());
+        let weights = self.address();
+        let next = next.map_or(weights, Slice::address);
+        let product = Product {
+            weights,
+            stride: spec.row_stride * element,
+            rows: self.len(),
+            k: spec.k,
+            xs,
+            next,
+        };
+        // SAFETY: the rows lie within the matrices, the caller vouches for `xs`, and each kernel
+        // gets the format and form that it is for.
+        unsafe {
+            match (spec.format, Form::of(s, spec)) {
+                _ if spec.k == 0 => out.fill(Lanes::ZERO),
+                (Format::F32, _) => dense::multiply::<S, dense::F32>(s, product, out),
+                (Format::F16, _) => dense::multiply::<S, dense::F16>(s, product, out),
+                (Format::BF16, Form::F32) => dense::multiply::<S, dense::Bf16>(s, product, out),
+                (Format::BF16, _) => dense::multiply::<S, dense::Bf16Pairs>(s, product, out),
+                (format, Form::F32) => {
+                    unpack::with_format!(format, U => exact::multiply::<S, U>(s, product, out))
+                }
+                (format, _) => {
+                    unpack::with_format!(format, U => quantized::multiply::<S, U>(s, product, out))
+                }
+            }
+        }
+        if spec.scale.is_some() || spec.bias.is_some() || !gains.is_empty() {
+            s.run(
+                #[inline(always)]
+                || self.scale_and_bias(s, gains, out),
+            );
+        }
+    }
+
+    #[inline(always)]
+    fn scale_and_bias<S: Simd>(&self, s: S, gains: &[f32], out: &mut [Lanes]) {
+        let Weights { spec, buffers } = self.weights;
+        // SAFETY: the scale has an entry for each expert.
+        let scale = spec
+            .scale
+            .as_ref()
+            .map_or(1.0, |rows| unsafe { row_of(buffers, rows, 0).get(self.expert) } as f32);
+        for (vector, first) in self.rows.clone().step_by(LANES).enumerate() {
+            let mut bias = [Lanes::ZERO];
+            if let Some(rows) = &spec.bias {
+                let len = LANES.min(self.rows.end - first);
+                // SAFETY: the bias has an entry for each expert and row.
+                unsafe {
+                    row_of(buffers, rows, self.expert).skip(first).read(s, len, 0.0, &mut bias)
+                };
+            }
+            for (token, lanes) in out[vector..].iter_mut().step_by(self.vectors()).enumerate() {
+                let factor = s.splat(scale * gains.get(token).unwrap_or(&1.0));
+                s.store(lanes, s.mul_add(s.load(lanes), factor, s.load(&bias[0])));
+            }
+        }
+    }
+}

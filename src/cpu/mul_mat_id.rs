@@ -1,0 +1,95 @@
+//! `mul_mat_id`: a job is some rows of one expert, for the slots that picked it.
+
+use candle_core::Result;
+
+use super::buffer::{Buffer, row_of};
+use super::grouping::{self, Grouping, Pick};
+use super::matmul::inputs::{Form, Inputs};
+use super::matmul::{self, Weights};
+use super::pool;
+use super::simd::{LANES, Lanes, Simd};
+use crate::spec::MulMatIdSpec;
+
+/// Outputs in a job, for all its tokens: they stay in L2.
+const JOB_OUTPUTS: usize = 16 << 10;
+
+/// Writes `spec.tokens * spec.slots * n` results.
+///
+/// # Safety
+/// `buffers` are the live storages that `spec` was validated against. `out` is writable, of that
+/// size and of `spec.out_dtype`, and no one else uses it.
+pub(super) unsafe fn run<S: Simd>(
+    s: S,
+    spec: &MulMatIdSpec,
+    buffers: &[Buffer],
+    out: Buffer,
+) -> Result<()> {
+    let (n, k, slots) = (spec.weights.n, spec.weights.k, spec.slots);
+    if n == 0 || slots == 0 {
+        return Ok(());
+    }
+    // SAFETY: the caller's promise.
+    let weights = unsafe { Weights::new(&spec.weights, buffers) };
+    let (form, used) = (Form::of(s, &spec.weights), spec.inputs.min(slots));
+    for tokens in
+        grouping::chunks(spec.tokens, used * form.row_bytes(k) + slots * size_of::<Pick>())
+    {
+        let out_row =
+            |token: usize, slot: usize| out.run(((tokens.start + token) * slots + slot) * n, 1);
+        let source = |row: usize| {
+            row_of(buffers, &spec.xs, (tokens.start + row / used) * spec.inputs + row % used)
+        };
+        // SAFETY: the spec's views have these tokens, and `out` has a row for each slot.
+        let (inputs, grouping) = unsafe {
+            let zero = |token, slot| out_row(token, slot).fill(n, 0.0);
+            let grouping = match &spec.ids {
+                Some(ids) => Grouping::by_id(
+                    buffers,
+                    ids,
+                    (tokens.clone(), slots),
+                    0..spec.weights.experts,
+                    zero,
+                ),
+                None => Grouping::everyone(tokens.len()),
+            };
+            (Inputs::convert(s, form, (tokens.len() * used, k), &source)?, grouping)
+        };
+
+        let (groups, largest) = (&grouping.groups, grouping.largest());
+        let rows = matmul::rows_per_job(n, groups.len(), LANES, JOB_OUTPUTS / largest.max(1));
+        let pieces = n.div_ceil(rows);
+        let slice_of =
+            |job: usize| weights.slice(groups[job / pieces].expert, job % pieces * rows, rows);
+        let parallel = matmul::worth_threads(grouping.picks.len(), &spec.weights);
+        pool::run(groups.len() * pieces, parallel, &|jobs| {
+            let (mut results, mut xs) = (vec![Lanes::ZERO; largest * rows / LANES], Vec::new());
+            for (job, next) in jobs.with_next() {
+                let (picks, slice) =
+                    (&grouping.picks[groups[job / pieces].picks.clone()], slice_of(job));
+                xs.clear();
+                xs.extend(
+                    picks.iter().map(|pick| inputs.row(pick.token * used + pick.slot % used)),
+                );
+                // SAFETY: `xs` are converted rows, and this job alone has these outputs.
+                unsafe {
+                    slice.multiply(s, &xs, &[], next.map(slice_of).as_ref(), &mut results);
+                    s.run(
+                        #[inline(always)]
+                        || {
+                            for (pick, values) in picks.iter().zip(results.chunks(slice.vectors()))
+                            {
+                                out_row(pick.token, pick.slot).skip(job % pieces * rows).write(
+                                    s,
+                                    slice.len(),
+                                    values,
+                                    1.0,
+                                );
+                            }
+                        },
+                    );
+                }
+            }
+        });
+    }
+    Ok(())
+}

@@ -1,0 +1,237 @@
+//! The router: each token's logits are read once, and ranked and weighed in L1.
+
+mod select;
+
+use super::buffer::{Buffer, row_of};
+use super::simd::{LANES, Lanes, Simd, floats, floats_mut};
+use super::{math, pool};
+use crate::spec::{GroupScore, Groups, RouterSpec, Scoring};
+
+/// Logits in a job; one job runs without the pool.
+const JOB_LOGITS: usize = 4096;
+const NOTHING: f32 = f32::NEG_INFINITY;
+
+/// Writes `spec.tokens * spec.k` F32 `weights` and U32 `ids`.
+///
+/// # Safety
+/// `buffers` are the live storages that `spec` was validated against. The outputs are writable,
+/// of that size and type, and no one else uses them.
+pub(super) unsafe fn run<S: Simd>(
+    s: S,
+    spec: &RouterSpec,
+    buffers: &[Buffer],
+    weights: Buffer,
+    ids: Buffer,
+) {
+    let per_job = JOB_LOGITS.div_ceil(spec.experts).max(spec.tokens / (8 * pool::threads()));
+    pool::run(spec.tokens.div_ceil(per_job), true, &|jobs| {
+        s.run(
+            #[inline(always)]
+            || {
+                let (row, picks) = (spec.experts.div_ceil(LANES), spec.k.div_ceil(LANES));
+                let mut vectors = vec![Lanes::ZERO; 4 * row + picks];
+                let (logits, rest) = vectors.split_at_mut(row);
+                let (scores, rest) = rest.split_at_mut(row);
+                let (bias, rest) = rest.split_at_mut(row);
+                let (kept, picked) = rest.split_at_mut(row);
+                if let Some(rows) = &spec.bias {
+                    // SAFETY: the bias has an entry for each expert.
+                    unsafe { row_of(buffers, rows, 0).read(s, spec.experts, NOTHING, bias) };
+                }
+                let keep = spec.groups.map_or(0, |groups| groups.keep);
+                let mut indices = vec![0; spec.k + keep];
+                let (best, groups) = indices.split_at_mut(spec.k);
+                let mut token =
+                    Token { logits, scores, bias, kept, picked, best, groups, spare: Vec::new() };
+
+                for job in jobs {
+                    for t in job * per_job..spec.tokens.min((job + 1) * per_job) {
+                        // SAFETY: `t` is a token, and this job alone writes its `k` results.
+                        unsafe {
+                            row_of(buffers, &spec.logits, t).read(
+                                s,
+                                spec.experts,
+                                NOTHING,
+                                token.logits,
+                            );
+                            token.route(s, spec);
+                            let (weights, ids) =
+                                (weights.run(t * spec.k, 1), ids.run(t * spec.k, 1));
+                            for (slot, (&id, &weight)) in
+                                token.best.iter().zip(floats(token.picked)).enumerate()
+                            {
+                                ids.set(slot, id);
+                                weights.set(slot, weight);
+                            }
+                        }
+                    }
+                }
+            },
+        );
+    });
+}
+
+/// One token's working memory. Rows of experts are padded with `-inf`.
+struct Token<'a> {
+    logits: &'a mut [Lanes],
+    scores: &'a mut [Lanes],
+    bias: &'a [Lanes],
+    /// The groups' scores, and then the keys of the kept groups, side by side.
+    kept: &'a mut [Lanes],
+    /// The chosen experts' logits, and then their weights.
+    picked: &'a mut [Lanes],
+    best: &'a mut [u32],
+    groups: &'a mut [u32],
+    spare: Vec<u64>,
+}
+
+/// Scores divided by that of the logit `top`, or by a like amount, so that they cannot all
+/// underflow. `top` is at least every logit and above `-inf`; 0 gives plain sigmoid and softplus
+/// scores.
+#[inline(always)]
+fn score<S: Simd>(s: S, scoring: Scoring, logit: S::F, top: f32) -> S::F {
+    let (zero, one) = (s.splat(0.0), s.splat(1.0));
+    if scoring == Scoring::Softmax {
+        return math::exp(s, s.select(s.eq(logit, s.splat(top)), zero, s.sub(logit, s.splat(top))));
+    }
+    let decay = math::exp(s, s.sub(zero, math::abs(s, logit)));
+    let exponent = s.sub(s.min(logit, zero), s.splat(top.min(0.0)));
+    if scoring == Scoring::Sigmoid {
+        let lead = if top >= 0.0 {
+            s.select(s.gt(zero, logit), decay, one)
+        } else {
+            math::exp(s, exponent)
+        };
+        return s.div(lead, s.add(one, decay));
+    }
+    let ratio = math::ln_1p_ratio(s, decay);
+    let positive = s.mul_add(decay, ratio, s.min(logit, s.splat(f32::MAX)));
+    let root = s.sqrt(s.select(s.gt(zero, logit), ratio, positive));
+    s.mul(root, math::exp(s, s.mul(exponent, s.splat(0.5))))
+}
+
+/// Replaces logits with their [`score`]s, and returns the sum.
+#[inline(always)]
+fn score_all<S: Simd>(s: S, scoring: Scoring, values: &mut [Lanes], top: f32) -> f32 {
+    let mut total = 0.0;
+    // Short runs bound the rounding error of the sum.
+    for run in values.chunks_mut(64) {
+        let mut sums = s.splat(0.0);
+        for lanes in run {
+            s.store(lanes, score(s, scoring, s.load(lanes), top));
+            sums = s.add(sums, s.load(lanes));
+        }
+        total += f64::from(s.reduce_sum(sums));
+    }
+    total as f32
+}
+
+/// A group's best key, or the sum of its best two.
+fn group_score(keys: &[f32], score: GroupScore) -> f32 {
+    let larger = |a: f32, b: f32| if a > b { a } else { b };
+    let smaller = |a: f32, b: f32| if a < b { a } else { b };
+    let push = |(first, second): (f32, f32), key: f32| {
+        (larger(first, key), larger(second, smaller(first, key)))
+    };
+    // Four independent chains, which the compiler keeps in one vector.
+    let (quads, rest) = keys.as_chunks::<4>();
+    let (mut firsts, mut seconds) = ([NOTHING; 4], [NOTHING; 4]);
+    for quad in quads {
+        for i in 0..4 {
+            (firsts[i], seconds[i]) = push((firsts[i], seconds[i]), quad[i]);
+        }
+    }
+    let start = (NOTHING, seconds.into_iter().fold(NOTHING, larger));
+    let (first, second) = firsts.iter().chain(rest).fold(start, |top, &key| push(top, key));
+    match score {
+        GroupScore::TopTwoSum if keys.len() > 1 => larger(first + second, NOTHING),
+        _ => first,
+    }
+}
+
+impl Token<'_> {
+    /// From `logits` to `best` and `picked`.
+    #[inline(always)]
+    fn route<S: Simd>(&mut self, s: S, spec: &RouterSpec) {
+        let mut maxima = s.splat(NOTHING);
+        for lanes in &mut *self.logits {
+            let logits = math::replace_nan(s, s.load(lanes), NOTHING);
+            s.store(lanes, logits);
+            maxima = s.max(maxima, logits);
+        }
+        let max = s.reduce_max(maxima);
+        if max == NOTHING {
+            self.picked.fill(Lanes::ZERO);
+            return (0..).zip(&mut *self.best).for_each(|(id, best)| *best = id);
+        }
+
+        let softmax = spec.scoring == Scoring::Softmax;
+        let top = if softmax { max } else { 0.0 };
+        let sums_scores = spec.groups.is_some_and(|groups| groups.score == GroupScore::TopTwoSum);
+        let mut unit = 1.0;
+        if spec.bias.is_some() || sums_scores || (softmax && !spec.renormalize) {
+            self.scores.copy_from_slice(self.logits);
+            let total = score_all(s, spec.scoring, self.scores, top);
+            unit = if softmax { total } else { 1.0 };
+        }
+        if spec.bias.is_some() {
+            for (lanes, bias) in self.scores.iter_mut().zip(self.bias) {
+                let score =
+                    if softmax { s.div(s.load(lanes), s.splat(unit)) } else { s.load(lanes) };
+                s.store(lanes, math::replace_nan(s, s.add(score, s.load(bias)), NOTHING));
+            }
+        }
+        match spec.groups {
+            None => {
+                let keys = if spec.bias.is_some() { &*self.scores } else { &*self.logits };
+                select::top(s, keys, spec.experts, self.best, &mut self.spare);
+            }
+            Some(groups) => s.run(
+                #[inline(always)]
+                || self.pick_from_groups(s, spec, groups),
+            ),
+        }
+
+        let mut picked_max = NOTHING;
+        *self.picked.last_mut().expect("k is at least 1") = Lanes([NOTHING; LANES]);
+        for (picked, &id) in floats_mut(self.picked).iter_mut().zip(&*self.best) {
+            *picked = floats(self.logits)[id as usize];
+            picked_max = if *picked > picked_max { *picked } else { picked_max };
+        }
+        let top = if spec.renormalize { picked_max.max(f32::MIN) } else { top };
+        let total = score_all(s, spec.scoring, self.picked, top);
+        let unit = if spec.renormalize { total.max(f32::MIN_POSITIVE) } else { unit };
+        for lanes in &mut *self.picked {
+            let weights = s.mul(s.div(s.load(lanes), s.splat(unit)), s.splat(spec.scale));
+            s.store(lanes, math::clamp(s, weights, f32::MAX));
+        }
+    }
+
+    #[inline(always)]
+    fn pick_from_groups<S: Simd>(&mut self, s: S, spec: &RouterSpec, groups: Groups) {
+        let size = spec.experts / groups.count;
+        let keys = floats(if spec.bias.is_some() { &*self.scores } else { &*self.logits });
+        let judged = if groups.score == GroupScore::TopTwoSum { floats(self.scores) } else { keys };
+        let group_keys = &mut self.kept[..groups.count.div_ceil(LANES)];
+        group_keys.fill(Lanes([NOTHING; LANES]));
+        for (key, group) in
+            floats_mut(group_keys).iter_mut().zip(judged[..spec.experts].chunks_exact(size))
+        {
+            *key = group_score(group, groups.score);
+        }
+        select::top(s, group_keys, groups.count, self.groups, &mut self.spare);
+        self.groups.sort_unstable();
+
+        let len = groups.keep * size;
+        let kept = &mut self.kept[..len.div_ceil(LANES)];
+        kept[kept.len() - 1] = Lanes([NOTHING; LANES]);
+        for (to, &group) in floats_mut(kept).chunks_exact_mut(size).zip(&*self.groups) {
+            to.copy_from_slice(&keys[group as usize * size..][..size]);
+        }
+        select::top(s, kept, len, self.best, &mut self.spare);
+        let size = size as u32;
+        for id in &mut *self.best {
+            *id = self.groups[(*id / size) as usize] * size + *id % size;
+        }
+    }
+}

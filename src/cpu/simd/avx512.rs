@@ -1,0 +1,195 @@
+//! AVX-512 with VNNI, and its BF16 products where the CPU has them: a vector is one register.
+
+use std::arch::{asm, x86_64::*};
+use std::mem::transmute;
+
+use super::{Dot, LANES, Simd, WideCodes, intrinsics, unroll, x86_features};
+
+x86_features!("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni", "bmi1", "popcnt");
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512 {
+    bf16: bool,
+}
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        detected().then(|| Self { bf16: is_x86_feature_detected!("avx512bf16") })
+    }
+}
+
+type F = __m512;
+type I = __m512i;
+
+/// In assembly, so that one compiled tier serves CPUs with and without the instruction.
+///
+/// # Safety
+/// The CPU has AVX-512 BF16.
+#[target_feature(enable = "avx512f")]
+#[inline]
+unsafe fn dot_bf16(a: F, b: F, mut sum: F) -> F {
+    // SAFETY: the caller's promise; the instruction touches only these registers.
+    unsafe {
+        asm!(
+            "vdpbf16ps {}, {}, {}",
+            inout(zmm_reg) sum,
+            in(zmm_reg) a,
+            in(zmm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+// SAFETY: only `detect` makes a token, and the types are 64-byte registers.
+unsafe impl Simd for Avx512 {
+    type F = F;
+    type I = I;
+    type Mask = __mmask16;
+    type Part = F;
+
+    const PART_LANES: usize = 16;
+    const DENSE_TOKENS: usize = 6;
+    const PANEL_TOKENS: usize = 8;
+    const DIRECT_TOKENS: usize = 4;
+    const WIDE_CODES: WideCodes = WideCodes::Unsigned;
+
+    #[inline(always)]
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` proves the features.
+        unsafe { enter(kernel) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> F { _mm512_set1_ps(value) }
+        fn add(a: F, b: F) -> F { _mm512_add_ps(a, b) }
+        fn sub(a: F, b: F) -> F { _mm512_sub_ps(a, b) }
+        fn mul(a: F, b: F) -> F { _mm512_mul_ps(a, b) }
+        fn div(a: F, b: F) -> F { _mm512_div_ps(a, b) }
+        fn sqrt(a: F) -> F { _mm512_sqrt_ps(a) }
+        fn mul_add(a: F, b: F, c: F) -> F { _mm512_fmadd_ps(a, b, c) }
+        fn max(a: F, b: F) -> F { _mm512_max_ps(a, b) }
+        fn min(a: F, b: F) -> F { _mm512_min_ps(a, b) }
+        fn reduce_max(a: F) -> f32 {
+            let eight = _mm256_max_ps(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a));
+            let four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+        fn reduce_sum(a: F) -> f32 {
+            let eight = _mm256_add_ps(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a));
+            let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+
+        fn gt(a: F, b: F) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_GT_OQ>(a, b) }
+        fn ge(a: F, b: F) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_GE_OQ>(a, b) }
+        fn eq(a: F, b: F) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(a, b) }
+        fn select(mask: __mmask16, yes: F, no: F) -> F { _mm512_mask_blend_ps(mask, no, yes) }
+        fn bits(mask: __mmask16) -> u32 { _cvtmask16_u32(mask) }
+        fn count(counts: I, mask: __mmask16) -> I {
+            _mm512_mask_add_epi32(counts, mask, counts, _mm512_set1_epi32(1))
+        }
+
+        fn splat_int(value: i32) -> I { _mm512_set1_epi32(value) }
+        fn add_int(a: I, b: I) -> I { _mm512_add_epi32(a, b) }
+        fn and(a: I, b: I) -> I { _mm512_and_si512(a, b) }
+        fn or(a: I, b: I) -> I { _mm512_or_si512(a, b) }
+        fn xor(a: I, b: I) -> I { _mm512_xor_si512(a, b) }
+        fn shl(a: I, bits: usize) -> I { _mm512_sllv_epi32(a, _mm512_set1_epi32(bits as i32)) }
+        fn shr(a: I, bits: usize) -> I { _mm512_srlv_epi32(a, _mm512_set1_epi32(bits as i32)) }
+        fn to_float(a: I) -> F { _mm512_cvtepi32_ps(a) }
+        fn lookup(table: [u8; 16], bytes: I) -> I {
+            _mm512_shuffle_epi8(transmute::<[[u8; 16]; 4], I>([table; 4]), bytes)
+        }
+
+        fn widen_u8(values: [u8; LANES]) -> I {
+            _mm512_cvtepu8_epi32(transmute::<[u8; LANES], __m128i>(values))
+        }
+        fn widen_u16(values: [u16; LANES]) -> I {
+            _mm512_cvtepu16_epi32(transmute::<[u16; LANES], __m256i>(values))
+        }
+        fn widen_f16(values: [u16; LANES]) -> F {
+            _mm512_cvtph_ps(transmute::<[u16; LANES], __m256i>(values))
+        }
+        fn narrow_u8(a: I) -> [u8; LANES] { transmute::<__m128i, [u8; LANES]>(_mm512_cvtepi32_epi8(a)) }
+        fn narrow_u16(a: I) -> [u16; LANES] {
+            transmute::<__m256i, [u16; LANES]>(_mm512_cvtepi32_epi16(a))
+        }
+        fn narrow_f16(a: F) -> [u16; LANES] {
+            let halves = _mm512_cvtps_ph::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(a);
+            transmute::<__m256i, [u16; LANES]>(halves)
+        }
+
+        fn part_mul_add(a: F, b: F, c: F) -> F { _mm512_fmadd_ps(a, b, c) }
+        fn part_sums(parts: [F; 4]) -> [f32; 4] {
+            // A 4 x 4 transposition within each 128 bits, summed as it goes.
+            let [a, b, c, d] = parts;
+            let ab = _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+            let cd = _mm512_add_ps(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+            let low = _mm512_shuffle_ps::<0b01_00_01_00>(ab, cd);
+            let all = _mm512_add_ps(low, _mm512_shuffle_ps::<0b11_10_11_10>(ab, cd));
+            let two = _mm256_add_ps(_mm512_castps512_ps256(all), _mm512_extractf32x8_ps::<1>(all));
+            let sums = _mm_add_ps(_mm256_castps256_ps128(two), _mm256_extractf128_ps::<1>(two));
+            transmute::<__m128, [f32; 4]>(sums)
+        }
+        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    #[inline(always)]
+    unsafe fn dot<const T: usize>(
+        self,
+        dot: Dot,
+        codes: impl Fn(usize) -> I,
+        xs: [*const i8; T],
+    ) -> [I; T] {
+        let mut sums = [self.splat_int(0); T];
+        unroll!(word in [0, 1, 2, 3, 4, 5, 6, 7] {
+            if word < dot.words {
+                let codes = codes(word);
+                for t in 0..T {
+                    // SAFETY: `self` proves the features, and the caller that the word is readable.
+                    unsafe {
+                        let x = self.splat_int(xs[t].cast::<i32>().add(word).read_unaligned());
+                        sums[t] = _mm512_dpbusd_epi32(sums[t], codes, x);
+                    }
+                }
+            }
+        });
+        for sum in &mut sums {
+            *sum = self.shl(*sum, dot.factor.ilog2() as usize);
+        }
+        sums
+    }
+
+    #[inline(always)]
+    unsafe fn part_f16(self, from: *const u16) -> F {
+        // SAFETY: the caller promises 16 readable values.
+        self.widen_f16(unsafe { from.cast::<[u16; LANES]>().read_unaligned() })
+    }
+
+    #[inline(always)]
+    unsafe fn part_bf16(self, from: *const u16) -> F {
+        // SAFETY: the caller promises 16 readable values.
+        let values = unsafe { from.cast::<[u16; LANES]>().read_unaligned() };
+        self.as_float(self.shl(self.widen_u16(values), 16))
+    }
+
+    fn has_bf16_pairs(self) -> bool {
+        self.bf16
+    }
+
+    #[inline(always)]
+    unsafe fn part_dot_bf16(self, a: F, b: F, c: F) -> F {
+        // SAFETY: the caller has checked `self.bf16`.
+        unsafe { dot_bf16(a, b, c) }
+    }
+
+    #[inline(always)]
+    fn load_partial(self, values: &[f32], fill: f32) -> F {
+        let mask = ((1u32 << values.len().min(LANES)) - 1) as __mmask16;
+        // SAFETY: `self` proves the features, and a masked load touches only lanes within `values`.
+        unsafe { _mm512_mask_loadu_ps(self.splat(fill), mask, values.as_ptr()) }
+    }
+}
