@@ -39,11 +39,11 @@ fn trial<T: 'static>(
     test: fn(T) -> Result<()>,
 ) -> Trial {
     Trial::ignorable_test(format!("granite::{name}"), move || {
-        if cfg!(debug_assertions) {
-            return Ok(Completion::ignored_with("too slow without --release"));
-        }
-        match needs() {
+        let found =
+            if cfg!(debug_assertions) { Err("too slow without --release".into()) } else { needs() };
+        match found {
             Ok(found) => test(found).map_err(|error| format!("{error:#}"))?,
+            Err(reason) if variable("CANDLE_MOE_NO_SKIP").as_deref() == Ok("1") => Err(reason)?,
             Err(reason) => return Ok(Completion::ignored_with(reason)),
         }
         Ok(Completion::Completed)
@@ -52,12 +52,15 @@ fn trial<T: 'static>(
 
 pub fn trials() -> Vec<Trial> {
     let gguf_and_peer = || Ok((variable("GRANITE_GGUF")?, variable("LLAMA_PERPLEXITY")?));
+    // These need llama.cpp's converter and tools, so they run only when asked for.
+    let no_gguf = variable("GRANITE_GGUF").is_err();
     vec![
         trial("continuation", download, continuation),
         trial("chat", download, |()| answers(DEFAULT_MODEL)),
         trial("quantised_perplexity", download, quantised_perplexity),
-        trial("gguf_chat", || variable("GRANITE_GGUF"), |file| answers(&file)),
-        trial("gguf_perplexity", gguf_and_peer, gguf_perplexity),
+        trial("gguf_chat", || variable("GRANITE_GGUF"), |file| answers(&file))
+            .with_ignored_flag(no_gguf),
+        trial("gguf_perplexity", gguf_and_peer, gguf_perplexity).with_ignored_flag(no_gguf),
     ]
 }
 
