@@ -90,6 +90,11 @@ impl Job<'_> {
             let line = fit(values, levels, offset, trials);
             block.scale = half_scale(line.scale)?;
             block.min = Some(f16::from_f32(line.offset).to_f32()).filter(|min| min.is_finite())?;
+            // On a grid without a zero, even the least scale may be worse than none.
+            let error = |scale| Line { scale, offset: block.min }.squared_error(values, levels);
+            if block.scale.abs() < f16::MIN_POSITIVE.to_f32() && error(0.0) <= error(block.scale) {
+                block.scale = 0.0;
+            }
             let line = Line { scale: block.scale, offset: block.min };
             block.codes[..32].copy_from_slice(&line.round(values, levels));
             Some(())

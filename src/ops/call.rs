@@ -54,6 +54,10 @@ impl Call {
     }
 
     pub fn run_in_place(&self) -> Result<()> {
+        // candle takes the zero strides of an empty tensor for an overlap.
+        if self.main().elem_count() == 0 {
+            return Ok(());
+        }
         self.main().inplace_op1(self)
     }
 

@@ -35,7 +35,7 @@ pub struct Softmax {
     pub valid_len: Option<usize>,
     pub non_finite: NonFinite,
     pub causal: bool,
-    /// One for each head.
+    /// One for each head, which a backend is given as F32.
     pub slopes: Option<Vec<f64>>,
     pub sinks: Option<Vec<f64>>,
 }
@@ -57,7 +57,8 @@ impl Softmax {
         let mut out = vec![0.0; xs.len()];
         for row in 0..xs.len().checked_div(len).unwrap_or(0) {
             let at = |key: usize| (row / inner * len + key) * inner + row % inner;
-            let of_head = |values: &Vec<f64>| round(values[row / queries % values.len()]);
+            let of_head =
+                |values: &Vec<f64>| f64::from(values[row / queries % values.len()] as f32);
             let position = (len + row % queries) as f64 - queries as f64;
             let logit = |key: usize| {
                 let (x, mask) = (xs[at(key)], round(mask[at(key)]));
@@ -104,15 +105,18 @@ struct Key {
     slack: f64,
 }
 
-/// The best `count` of `among`, best first, with a tie going to the earlier.
-fn best(keys: &[Key], mut among: Vec<usize>, count: usize, too_close: &mut bool) -> Vec<usize> {
+/// `among` from best to worst, with a tie going to the earlier.
+fn ranked(keys: &[Key], mut among: Vec<usize>) -> Vec<usize> {
     among.sort_by(|&a, &b| keys[b].value.partial_cmp(&keys[a].value).expect("no key is NaN"));
-    *too_close |= among.windows(2).take(count).any(|pair| {
-        let (a, b) = (keys[pair[0]], keys[pair[1]]);
-        a.value != b.value && a.value - b.value < a.slack + b.slack
-    });
-    among.truncate(count);
     among
+}
+
+/// Whether f32 might swap the entry at `place` in `order` with the next.
+fn may_swap(keys: &[Key], order: &[usize], place: usize) -> bool {
+    order.get(place + 1).is_some_and(|&next| {
+        let (a, b) = (keys[order[place]], keys[next]);
+        a.value != b.value && a.value - b.value < a.slack + b.slack
+    })
 }
 
 fn softplus(x: f64) -> f64 {
@@ -158,19 +162,22 @@ impl Router {
         if let Some((count, keep, score)) = self.groups {
             let size = logits.len() / count;
             let group_key = |group: &[usize]| {
-                let top = best(&keys, group.to_vec(), 2, &mut false);
+                let top = ranked(&keys, group.to_vec());
                 if score == GroupScore::Max {
                     return keys[top[0]];
                 }
                 let add =
                     |a: Key, b: Key| Key { value: a.value + b.value, slack: a.slack + b.slack };
-                top.into_iter().map(biased).reduce(add).expect("a group has an expert")
+                top.into_iter().take(2).map(biased).reduce(add).expect("a group has an expert")
             };
             let group_keys: Vec<_> = eligible.chunks(size).map(group_key).collect();
-            let kept = best(&group_keys, (0..count).collect(), keep, &mut too_close);
-            eligible.retain(|expert| kept.contains(&(expert / size)));
+            let order = ranked(&group_keys, (0..count).collect());
+            too_close = may_swap(&group_keys, &order, keep - 1);
+            eligible.retain(|expert| order[..keep].contains(&(expert / size)));
         }
-        let ids = best(&keys, eligible, self.k, &mut too_close);
+        let mut ids = ranked(&keys, eligible);
+        too_close |= (0..self.k).any(|place| may_swap(&keys, &ids, place));
+        ids.truncate(self.k);
 
         let mut picked: Vec<_> = ids.iter().map(|&id| log_scores[id]).collect();
         if self.renormalize {
@@ -221,7 +228,7 @@ impl Matrices {
 
 #[derive(Clone)]
 pub struct Experts {
-    /// `[E, F, H]`, or `[E, 2F, H]` with the gate's rows first.
+    /// `[E, F, H]`, or if fused `[E, 2F, H]` with the gate's rows first.
     pub up: Matrices,
     pub gate: Option<Matrices>,
     pub down: Matrices,

@@ -246,7 +246,8 @@ fn invalid_ids_add_nothing(backend: &Backend, format: Format) -> Result<()> {
 
 fn every_type_and_layout(backend: &Backend, format: Format) -> Result<()> {
     let mut random = Random::new(4);
-    let set = Plan::of(format).draw(backend, &mut random)?;
+    // The bounds are averages: one token alone needs this many intermediates to be near its own.
+    let set = Plan { width: 224, ..Plan::of(format) }.draw(backend, &mut random)?;
     for (index, (view, dtype)) in
         VIEWS.iter().flat_map(|v| ACTIVATION_TYPES.map(|t| (v, t))).enumerate()
     {
