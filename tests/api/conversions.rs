@@ -1,0 +1,164 @@
+//! Decoding and quantising, against the `gguf` package and ggml (`tests/fixtures/formats/make.py`).
+
+use std::collections::HashMap;
+
+use candle_core::quantized::{GgmlDType, QTensor};
+use candle_core::{DType, Result, Tensor};
+use candle_moe_ops::{ExpertWeights, Format};
+use rand::{RngCore, SeedableRng, rngs::StdRng};
+
+use crate::formats::{FORMATS, block_len, stored_bytes};
+use crate::support::{CPU, bits, floats, normal};
+
+fn fixture() -> Result<HashMap<String, Tensor>> {
+    candle_core::safetensors::load_buffer(
+        include_bytes!("../fixtures/formats/formats.safetensors"),
+        CPU,
+    )
+}
+
+fn squared_error(weights: &Tensor, format: Format) -> Result<f64> {
+    let rounded = ExpertWeights::quantize(weights, format)?.dequantize()?.to_dtype(DType::F64)?;
+    (rounded - weights.to_dtype(DType::F64)?)?.sqr()?.sum_all()?.to_scalar()
+}
+
+#[test]
+fn names_parse_in_any_case_and_print_in_lower_case() -> Result<()> {
+    let names =
+        "f32 f16 bf16 q8_0 q4_0 q4_1 q5_0 q5_1 q2_k q3_k q4_k q5_k q6_k iq4_nl iq4_xs mxfp4";
+    assert_eq!(FORMATS.map(|format| format.to_string()).join(" "), names);
+    for (format, name) in FORMATS.into_iter().zip(names.split(' ')) {
+        assert_eq!(name.parse::<Format>()?, format);
+        assert_eq!(name.to_uppercase().parse::<Format>()?, format);
+    }
+    assert_eq!("Iq4_Xs".parse::<Format>()?, Format::IQ4XS);
+    assert_eq!(format!("{:>6}", Format::Q4K), "  q4_k");
+    for unknown in ["", "q4", "q4_k_m", " f32", "q8_1"] {
+        let message = unknown.parse::<Format>().unwrap_err().to_string();
+        assert!(message.contains(&format!("{unknown:?}")), "{message}");
+        assert!(message.contains(&names.replace(' ', ", ")), "{message}");
+    }
+    Ok(())
+}
+
+#[test]
+fn random_blocks_decode_exactly_as_the_gguf_package_does() -> Result<()> {
+    let fixture = fixture()?;
+    for format in FORMATS {
+        let blocks = fixture[&format!("{format}.blocks")].to_vec1::<u8>()?;
+        let expected = floats(&fixture[&format!("{format}.decoded")])?;
+        let weights = ExpertWeights::from_bytes(&blocks, format, (1, 2, expected.len() / 2), CPU)?;
+        let got = floats(&weights.dequantize()?)?;
+        assert_eq!(got.len(), expected.len());
+        for (index, (got, expected)) in got.into_iter().zip(expected).enumerate() {
+            let same = got.to_bits() == expected.to_bits() || (got.is_nan() && expected.is_nan());
+            assert!(same, "{format} weight {index}: got {got:e}, expected {expected:e}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn any_bytes_come_back_unchanged() -> Result<()> {
+    let mut rng = StdRng::seed_from_u64(1);
+    for format in FORMATS {
+        for (experts, n, blocks) in
+            [(1, 1, 1), (3, 17, 3), (2, 32, 2), (0, 4, 1), (2, 0, 1), (2, 4, 0)]
+        {
+            let dims = (experts, n, blocks * block_len(format));
+            let mut bytes = vec![0; 1 + stored_bytes(format, experts * n * dims.2)];
+            rng.fill_bytes(&mut bytes);
+            let unaligned = &bytes[1..];
+            let weights = ExpertWeights::from_bytes(unaligned, format, dims, CPU)?;
+            assert_eq!((weights.format(), weights.dims()), (format, dims));
+            assert_eq!(weights.to_bytes()?, unaligned, "{format} {dims:?}");
+            assert_eq!(weights.dequantize()?.dims3()?, dims);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn squared_error_is_within_5_percent_of_ggmls() -> Result<()> {
+    let fixture = fixture()?;
+    for format in FORMATS {
+        for kind in ["gaussian", "outliers", "uniform", "shifted", "small", "sparse"] {
+            let ours = squared_error(&fixture[kind], format)?;
+            let ggmls = fixture[&format!("{format}.error.{kind}")].to_scalar::<f64>()?;
+            assert!(ours <= 1.05 * ggmls, "{format} on {kind} weights: {ours:e} against {ggmls:e}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn zeros_and_constants_survive_quantising() -> Result<()> {
+    for format in FORMATS {
+        assert_eq!(squared_error(&Tensor::zeros((1, 2, 256), DType::F32, CPU)?, format)?, 0.0);
+        for value in [0.75f32, -3.0] {
+            let error = squared_error(&Tensor::full(value, (1, 1, 256), CPU)?, format)?;
+            assert!(
+                error <= 1e-5 * 256.0 * f64::from(value * value),
+                "{format} at {value}: {error:e}"
+            );
+        }
+    }
+    Ok(())
+}
+
+/// From subnormal to the largest f32, weights are refused, or come out no worse than zeros would.
+#[test]
+fn weights_of_any_size_are_rounded_sanely_or_refused() -> Result<()> {
+    let unit = normal(1, &[1, 2, 256])?.to_dtype(DType::F64)?.clamp(-3.4, 3.4)?;
+    for format in FORMATS {
+        for exponent in -46..=38 {
+            let weights = (&unit * 10f64.powi(exponent))?.to_dtype(DType::F32)?;
+            let norm = weights.to_dtype(DType::F64)?.sqr()?.sum_all()?.to_scalar::<f64>()?;
+            let limit = if exponent >= -5 { 0.1 } else { 1.0001 };
+            match squared_error(&weights, format) {
+                Ok(error) => {
+                    assert!(error <= limit * norm, "{format} at 1e{exponent}: {}", error / norm)
+                }
+                Err(error) => {
+                    let full_range = matches!(format, Format::F32 | Format::MXFP4);
+                    assert!(exponent > 4 && !full_range, "{format} at 1e{exponent}: {error}");
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn quantize_takes_any_float_type_and_layout() -> Result<()> {
+    // Eighths up to 4, which every float type holds.
+    let weights = ((normal(2, &[3, 18, 32])? * 8.0)?.round()? / 8.0)?.clamp(-4f32, 4f32)?;
+    let expected = ExpertWeights::quantize(&weights, Format::Q4_0)?;
+    let transposed = weights.transpose(0, 2)?.contiguous()?.transpose(0, 2)?;
+    let offset = Tensor::cat(&[&weights.ones_like()?, &weights], 0)?.narrow(0, 3, 3)?;
+    let tracked = candle_core::Var::from_tensor(&weights)?.as_tensor().clone();
+    let typed = [DType::F16, DType::BF16, DType::F64].map(|dtype| weights.to_dtype(dtype));
+    for view in [transposed, offset, tracked].map(Ok).into_iter().chain(typed) {
+        assert_eq!(
+            ExpertWeights::quantize(&view?, Format::Q4_0)?.to_bytes()?,
+            expected.to_bytes()?
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn qtensors_keep_their_bytes_and_values() -> Result<()> {
+    use GgmlDType::*;
+    let types = [F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K];
+    for (dtype, format) in types.into_iter().zip(FORMATS) {
+        for (shape, dims) in [(&[2, 3, 256][..], (2, 3, 256)), (&[17, 256], (1, 17, 256))] {
+            let qtensor = QTensor::quantize(&normal(3, shape)?, dtype)?;
+            let weights = ExpertWeights::from_qtensor(&qtensor)?;
+            assert_eq!((weights.format(), weights.dims()), (format, dims));
+            assert_eq!(weights.to_bytes()?, *qtensor.data()?);
+            assert_eq!(bits(&weights.dequantize()?)?, bits(&qtensor.dequantize(CPU)?)?, "{format}");
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,12 @@
+//! The parts of the public API that need no choice of backend: formats, constructors, errors,
+//! threads and memory.
+
+mod conversions;
+mod errors;
+#[path = "../table/formats.rs"]
+mod formats;
+mod memory;
+mod support;
+mod threads;
+mod types;
+mod weights;

@@ -1,0 +1,158 @@
+//! How much memory weights and calls take. Each test counts in a process of its own.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use candle_core::{DType, Result, Tensor};
+use candle_moe_ops::{ExpertWeights, Experts, Format, Router, Softmax, mul_mat_id};
+
+use crate::formats::{FORMATS, stored_bytes};
+use crate::support::{CPU, in_child, normal, random_experts, random_weights};
+
+struct Counting;
+
+static LIVE: AtomicUsize = AtomicUsize::new(0);
+static PEAK: AtomicUsize = AtomicUsize::new(0);
+
+// SAFETY: every request goes to `System` unchanged.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promise.
+        let start = unsafe { System.alloc(layout) };
+        if !start.is_null() {
+            PEAK.fetch_max(LIVE.fetch_add(layout.size(), SeqCst) + layout.size(), SeqCst);
+        }
+        start
+    }
+
+    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        LIVE.fetch_sub(layout.size(), SeqCst);
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(start, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// What `body` gives, the bytes that it left allocated, and the most that it had at once.
+fn measure<T>(body: impl FnOnce() -> Result<T>) -> Result<(T, usize, usize)> {
+    let before = LIVE.load(SeqCst);
+    PEAK.store(before, SeqCst);
+    let value = body()?;
+    Ok((value, LIVE.load(SeqCst).saturating_sub(before), PEAK.load(SeqCst) - before))
+}
+
+/// The most that `op` allocates beside its output.
+fn scratch(op: impl FnOnce() -> Result<Tensor>) -> Result<usize> {
+    let (output, _, peak) = measure(op)?;
+    Ok(peak - output.elem_count() * output.dtype().size_in_bytes())
+}
+
+fn alone(body: impl FnOnce() -> Result<()>) {
+    in_child(&[("CANDLE_NUM_THREADS", "2")], || {
+        candle_core::utils::barrier_pool();
+        body().map(|()| String::new())
+    });
+}
+
+#[test]
+fn scratch_does_not_grow_with_the_batch() {
+    const TOKENS: usize = 5000;
+    // Chunks differ a little in size, and a thread may take no job in the smaller call.
+    let bound = |small: usize| small * 3 / 2 + (64 << 10);
+    alone(move || {
+        for format in [Format::F16, Format::Q4_0] {
+            let (weights, experts) =
+                (random_weights(1, format, (4, 16, 32))?, random_experts(format, 4, 32, 64)?);
+            let [small, large] = [TOKENS, 10 * TOKENS].map(|tokens| {
+                let routing = Router::top_k(2).route(&normal(2, &[tokens, 4])?)?;
+                let xs = normal(3, &[tokens, 32])?.to_dtype(DType::BF16)?;
+                Result::Ok([
+                    scratch(|| mul_mat_id(&weights, &xs, routing.ids()))?,
+                    scratch(|| experts.forward(&xs, &routing))?,
+                    scratch(|| candle_moe_ops::softmax(&xs, 1))?,
+                ])
+            });
+            let (small, large) = (small?, large?);
+            assert!(
+                (0..3).all(|op| large[op] <= bound(small[op])),
+                "{format}: {small:?}, then {large:?}"
+            );
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn weights_are_held_once_and_never_expanded() {
+    alone(|| {
+        let (xs, ids) = (normal(1, &[40, 1024])?, Tensor::zeros((40, 1), DType::U32, CPU)?);
+        for format in FORMATS {
+            let size = stored_bytes(format, 4 * 1024 * 1024);
+            let bytes = vec![0; size];
+            let (weights, held, peak) =
+                measure(|| ExpertWeights::from_bytes(&bytes, format, (4, 1024, 1024), CPU))?;
+            assert!(
+                size <= held && peak <= size * 107 / 100,
+                "{format}: {held}, at most {peak}, for {size}"
+            );
+            for (tokens, exact) in [(1, false), (40, false), (9, true)] {
+                let (xs, ids) = (xs.narrow(0, 0, tokens)?, ids.narrow(0, 0, tokens)?);
+                let weights = weights.clone().exact_activations(exact);
+                let ((), kept, peak) = measure(|| mul_mat_id(&weights, &xs, &ids).map(drop))?;
+                assert!(held + kept <= size * 107 / 100, "{format}: a call kept {kept} bytes");
+                // One matrix is 1 MiB even at a byte a weight.
+                assert!(peak < 1 << 20, "{format}: {tokens} tokens took {peak} bytes");
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn clones_shards_and_fused_halves_share_their_weights() {
+    alone(|| {
+        for format in [Format::BF16, Format::Q8_0] {
+            let (gate_up, down) = (
+                random_weights(1, format, (4, 512, 256))?,
+                random_weights(2, format, (4, 256, 256))?,
+            );
+            let (_, _, peak) = measure(|| {
+                let experts = Experts::from_fused(gate_up.clone(), down.clone())?;
+                Ok((experts.shard(1, 2)?, experts.to_device(CPU)?, gate_up.narrow(1, 3)?))
+            })?;
+            assert!(peak < 16 << 10, "{format}: {peak} bytes");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn halves_that_must_be_copied_free_the_fused_matrices() {
+    alone(|| {
+        let (_experts, held, _) = measure(|| {
+            let gate_up = random_weights(1, Format::Q8_0, (4, 2 * 120, 256))?;
+            Experts::from_fused(gate_up, random_weights(2, Format::F16, (4, 256, 120))?)
+        })?;
+        let size = stored_bytes(Format::Q8_0, 4 * 2 * 128 * 256)
+            + stored_bytes(Format::F16, 4 * 256 * 120);
+        assert!(held <= size * 107 / 100, "{held} bytes for {size}");
+        Ok(())
+    });
+}
+
+#[test]
+fn softmax_expands_no_mask_and_copies_no_view() {
+    alone(|| {
+        let xs = normal(1, &[64, 64, 256])?.transpose(0, 1)?;
+        let op = Softmax::new().causal().mask(&normal(2, &[256])?.to_dtype(DType::F16)?);
+        let (out_of_place, in_place) =
+            (scratch(|| op.apply(&xs, 2))?, measure(|| op.apply_in_place(&xs, 2))?.2);
+        assert!(
+            out_of_place.max(in_place) < xs.elem_count() / 4,
+            "{out_of_place} and {in_place} bytes"
+        );
+        Ok(())
+    });
+}

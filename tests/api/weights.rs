@@ -1,0 +1,72 @@
+//! What `ExpertWeights` shares, copies and keeps.
+
+use candle_core::{DType, Result, Tensor};
+use candle_moe_ops::{ExpertWeights, Format, mul_mat_id};
+
+use crate::formats::{FORMATS, stored_bytes};
+use crate::support::{CPU, bits, floats, normal, random_weights};
+
+/// The sum of each row of matrix 0.
+fn row_sums(weights: &ExpertWeights) -> Result<Vec<f32>> {
+    let xs = Tensor::ones((1, weights.dims().2), DType::F32, CPU)?;
+    floats(&mul_mat_id(weights, &xs, &Tensor::new(&[[0u32]], CPU)?)?)
+}
+
+#[test]
+fn from_tensor_shares_storage_when_k_has_stride_1() -> Result<()> {
+    for (dtype, format) in
+        [(DType::F32, Format::F32), (DType::F16, Format::F16), (DType::BF16, Format::BF16)]
+    {
+        let storage = Tensor::zeros((2, 3, 4), dtype, CPU)?;
+        let whole = ExpertWeights::from_tensor(&storage)?;
+        assert_eq!((whole.format(), whole.dims()), (format, (2, 3, 4)));
+        let cut = ExpertWeights::from_tensor(&storage.narrow(1, 1, 2)?.narrow(2, 1, 3)?)?;
+        let (derived, copied) = (
+            whole.clone().narrow(1, 1)?.to_device(CPU)?,
+            ExpertWeights::from_tensor(&storage.t()?)?,
+        );
+
+        storage.slice_set(&storage.ones_like()?, 0, 0)?;
+        assert_eq!(row_sums(&whole)?, [4.; 3]);
+        assert_eq!(row_sums(&cut)?, [3.; 2]);
+        assert_eq!(row_sums(&derived)?, [4.; 3]);
+        assert_eq!(row_sums(&copied)?, [0.; 4], "a transposed tensor is copied once");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_dense_view_gives_its_own_bytes() -> Result<()> {
+    let view = normal(1, &[3, 5, 7])?.narrow(0, 1, 2)?.narrow(2, 2, 4)?;
+    let expected: Vec<u8> = floats(&view)?.into_iter().flat_map(f32::to_le_bytes).collect();
+    let weights = ExpertWeights::from_tensor(&view)?;
+    assert_eq!(weights.to_bytes()?, expected);
+    assert_eq!(bits(&weights.dequantize()?)?, bits(&view)?);
+    Ok(())
+}
+
+#[test]
+fn narrow_and_to_device_keep_the_matrices() -> Result<()> {
+    for format in FORMATS {
+        let weights = random_weights(2, format, (4, 19, 256))?;
+        let (bytes, matrix) = (weights.to_bytes()?, stored_bytes(format, 19 * 256));
+        let part = weights.narrow(1, 3)?.to_device(CPU)?.narrow(1, 2)?;
+        assert_eq!((part.format(), part.dims()), (format, (2, 19, 256)));
+        assert_eq!(part.to_bytes()?, bytes[2 * matrix..]);
+        assert_eq!(bits(&part.dequantize()?)?, bits(&weights.dequantize()?.narrow(0, 2, 2)?)?);
+        assert_eq!(weights.narrow(4, 0)?.dims(), (0, 19, 256));
+    }
+    Ok(())
+}
+
+#[test]
+fn scale_and_bias_change_products_but_not_the_matrices() -> Result<()> {
+    let plain = ExpertWeights::from_tensor(&Tensor::ones((1, 2, 3), DType::F32, CPU)?)?;
+    let (scale, bias) = (Tensor::new(&[2f64], CPU)?, Tensor::new(&[[1f32, -1.]], CPU)?);
+    let changed = plain.clone().bias(&bias)?.scale(&scale)?.exact_activations(true);
+    assert_eq!(row_sums(&changed)?, [7., 5.]);
+    assert_eq!(row_sums(&plain)?, [3., 3.]);
+    assert_eq!(changed.to_bytes()?, plain.to_bytes()?);
+    assert_eq!(floats(&changed.dequantize()?)?, [1.; 6]);
+    Ok(())
+}
