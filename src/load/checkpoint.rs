@@ -130,6 +130,10 @@ impl<'a> Checkpoint<'a> {
         !self.claims_any_name && self.vb.contains_tensor(name)
     }
 
+    pub fn has_mxfp4(&self, name: &str) -> bool {
+        self.has(&format!("{name}_blocks")) || self.has(&format!("{name}_scales"))
+    }
+
     pub fn path(&self, name: &str) -> String {
         self.vb.pp(name).prefix()
     }

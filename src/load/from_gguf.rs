@@ -153,7 +153,7 @@ impl<'a> Block<'a> {
         };
         let function = if stored.stores_scoring { self.size("expert_gating_func")? } else { None };
         let scoring = match function {
-            None | Some(0) if self.is_glm_lite()? => Scoring::Sigmoid,
+            None | Some(0) if self.implies_sigmoid()? => Scoring::Sigmoid,
             None | Some(0) => self.family.scoring,
             Some(1) => Scoring::Softmax,
             Some(2) => Scoring::Sigmoid,
@@ -184,10 +184,14 @@ impl<'a> Block<'a> {
         })
     }
 
-    /// Early files of GLM-4.7 Lite lack their gating function; only their sizes give them away.
-    fn is_glm_lite(&self) -> Result<bool> {
+    /// A `deepseek2` file lacks its gating function if the model's config had no `scoring_func`.
+    /// V2 has no selection bias, so one marks V3's routing; so do the sizes of GLM-4.7 Lite.
+    fn implies_sigmoid(&self) -> Result<bool> {
         if self.architecture != "deepseek2" {
             return Ok(false);
+        }
+        if self.has("exp_probs_b.bias") {
+            return Ok(true);
         }
         let tokens = match self.file.metadata("tokenizer.ggml.tokens") {
             Some(Value::Array(tokens)) => Some(tokens.len()),

@@ -156,7 +156,7 @@ impl Block<'_> {
             Stacking::ByShape => tensors.has_shape(input, &[count, hidden, 2 * width]),
         };
         // A `VarMap` makes the stacked tensors that it lacks, so they are asked for even if absent.
-        let is_present = tensors.has(input) || tensors.has(&format!("{input}_blocks"));
+        let is_present = tensors.has(input) || tensors.has_mxfp4(input);
         match self.stacked(input, (count, parts.len() * width, hidden), transposed, parts) {
             Ok(inputs) => {
                 let down =
@@ -185,7 +185,7 @@ impl Block<'_> {
         if self.model.family.variant != Variant::GptOss {
             return tensors.stacked(name, &[count, n, k], transposed, parts);
         }
-        let weights = match tensors.has(&format!("{name}_blocks")) {
+        let weights = match tensors.has_mxfp4(name) {
             true => tensors.mxfp4(name, (count, n, k), parts.len())?,
             false => tensors.stacked(name, &[count, n, k], transposed, parts)?,
         };

@@ -1,0 +1,115 @@
+//! One case of `tests/fixtures/models`, and the assertions that every file here uses.
+
+use std::collections::HashMap;
+use std::fmt::Debug;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use candle_core::{DType, Device, Module, Tensor, safetensors};
+use candle_moe_ops::{MoeConfig, MoeLayer};
+use candle_nn::VarBuilder;
+use serde_json::Value;
+
+pub const CPU: &Device = &Device::Cpu;
+/// The layer that each fixture keeps.
+pub const LAYER: usize = 1;
+/// NMSE in F32.
+pub const EXACT: f64 = 1e-9;
+/// NMSE of `Experts` with 8-bit activations.
+pub const QUANTISED: f64 = 3e-4;
+
+pub type Tensors = HashMap<String, Tensor>;
+
+pub struct Fixture {
+    pub folder: PathBuf,
+    pub case: Value,
+    pub config: Value,
+    /// Those of `saved.safetensors`, and the block's prefix among them.
+    pub tensors: Tensors,
+    pub prefix: String,
+    pub outputs: Tensors,
+}
+
+impl Fixture {
+    pub fn open(name: &str) -> Result<Self> {
+        let folder =
+            PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/models").join(name);
+        let text = |name| std::fs::read_to_string(folder.join(name));
+        let case: Value = serde_json::from_str(&text("case.json")?)?;
+        Ok(Self {
+            config: serde_json::from_str(&text("config.json")?)?,
+            tensors: safetensors::load(folder.join("saved.safetensors"), CPU)?,
+            prefix: case["prefixes"]["saved.safetensors"].as_str().unwrap().to_owned(),
+            outputs: safetensors::load(folder.join("outputs.safetensors"), CPU)?,
+            case,
+            folder,
+        })
+    }
+
+    pub fn config(&self) -> candle_core::Result<MoeConfig> {
+        MoeConfig::from_json(&self.config.to_string())
+    }
+
+    pub fn vb(&self, dtype: DType) -> VarBuilder<'static> {
+        VarBuilder::from_tensors(self.tensors.clone(), dtype, CPU).pp(&self.prefix)
+    }
+
+    pub fn load(&self) -> candle_core::Result<MoeLayer> {
+        MoeLayer::load(&self.config()?.layer(LAYER).unwrap(), self.vb(DType::F32))
+    }
+
+    pub fn name(&self, leaf: &str) -> String {
+        format!("{}.{leaf}", self.prefix)
+    }
+
+    pub fn take(&mut self, leaf: &str) -> Tensor {
+        self.tensors.remove(&self.name(leaf)).unwrap()
+    }
+
+    pub fn put(&mut self, leaf: &str, tensor: Tensor) {
+        self.tensors.insert(self.name(leaf), tensor);
+    }
+
+    pub fn xs(&self) -> &Tensor {
+        &self.outputs["xs"]
+    }
+
+    /// Asserts that `layer` gives transformers' output.
+    #[track_caller]
+    pub fn check(&self, layer: &MoeLayer, bound: f64) -> Result<()> {
+        assert_close(&layer.forward(self.xs())?, &self.outputs["ys"], bound)
+    }
+}
+
+pub fn values(tensor: &Tensor) -> Result<Vec<f64>> {
+    Ok(tensor.to_dtype(DType::F64)?.flatten_all()?.to_vec1()?)
+}
+
+pub fn nmse(got: &Tensor, expected: &Tensor) -> Result<f64> {
+    assert_eq!(got.dims(), expected.dims());
+    let (got, expected) = (values(got)?, values(expected)?);
+    let error: f64 = got.iter().zip(&expected).map(|(a, b)| (a - b).powi(2)).sum();
+    Ok(error / expected.iter().map(|value| value * value).sum::<f64>())
+}
+
+#[track_caller]
+pub fn assert_close(got: &Tensor, expected: &Tensor, bound: f64) -> Result<()> {
+    let error = nmse(got, expected)?;
+    assert!(error <= bound, "NMSE {error:e} is above {bound:e}");
+    Ok(())
+}
+
+/// Asserts an error whose message has each of `words`.
+#[track_caller]
+pub fn assert_refused<T: Debug>(result: candle_core::Result<T>, words: &[&str]) {
+    let message = result.expect_err(&format!("an error with {words:?}")).to_string();
+    assert!(words.iter().all(|word| message.contains(word)), "expected {words:?} in: {message}");
+}
+
+/// Seeded values from -1 to 1.
+pub fn random(seed: u64, dims: &[usize]) -> Result<Tensor> {
+    use rand::{Rng, SeedableRng, rngs::StdRng};
+    let mut rng = StdRng::seed_from_u64(seed);
+    let values = (0..dims.iter().product()).map(|_: usize| rng.random_range(-1f32..1.0));
+    Ok(Tensor::from_vec(values.collect(), dims, CPU)?)
+}

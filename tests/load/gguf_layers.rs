@@ -1,0 +1,147 @@
+//! `MoeLayer::from_gguf` on the forms that the converter does not write for the fixtures.
+
+use anyhow::Result;
+use candle_core::quantized::gguf_file::Value;
+use candle_core::{Module, Tensor};
+use candle_moe_ops::{ExpertWeights, Experts, Format, MoeLayer, Router, Scoring};
+use candle_nn::Linear;
+
+use crate::fixture::*;
+use crate::gguf_writer::File;
+
+#[test]
+fn old_files_have_a_tensor_for_each_expert() -> Result<()> {
+    let (mut file, fixture) = (File::of_fixture("mixtral")?, Fixture::open("mixtral")?);
+    for projection in ["gate", "up", "down"] {
+        let stack = file.take(&format!("blk.1.ffn_{projection}_exps.weight"))?;
+        for expert in 0..6 {
+            file.put(&format!("blk.1.ffn_{projection}.{expert}.weight"), &stack.get(expert)?)?;
+        }
+    }
+    fixture.check(&file.layer()?, EXACT)?;
+
+    let name = "blk.1.ffn_up.4.weight";
+    file.take(name)?;
+    assert_refused(file.layer(), &["missing", name]);
+    file.put_bytes(name, &[10, 16], 1, vec![0; 320]);
+    assert_refused(file.layer(), &[name, "F16"]);
+    Ok(())
+}
+
+#[test]
+fn any_projection_may_have_scales_and_gate_and_up_may_be_fused() -> Result<()> {
+    let (mut file, fixture) = (File::of_fixture("qwen3_moe")?, Fixture::open("qwen3_moe")?);
+    for (seed, projection) in [(0, "gate"), (1, "up"), (2, "down")] {
+        let name = |leaf| format!("blk.1.ffn_{projection}_exps.{leaf}");
+        let scale = (random(seed, &[6])? + 2.0)?;
+        let weights = file.take(&name("weight"))?.broadcast_div(&scale.reshape((6, 1, 1))?)?;
+        file.put(&name("weight"), &weights)?;
+        file.put(&name("scale"), &scale)?;
+    }
+    fixture.check(&file.layer()?, EXACT)?;
+
+    let halves = [file.take("blk.1.ffn_gate_exps.weight")?, file.take("blk.1.ffn_up_exps.weight")?];
+    file.put("blk.1.ffn_gate_up_exps.weight", &Tensor::cat(&halves, 1)?)?;
+    fixture.check(&file.layer()?, EXACT)
+}
+
+#[test]
+fn each_projection_has_its_own_format() -> Result<()> {
+    let (mut file, gate) = (File::default(), random(0, &[4, 256])?);
+    file.set("general.architecture", Value::String("qwen3moe".into()));
+    file.set("qwen3moe.expert_used_count", Value::U32(2));
+    file.put("blk.1.ffn_gate_inp.weight", &gate)?;
+    let mut put = |name: &str, dims: [usize; 3], format, type_id: u32| {
+        let weights = ExpertWeights::quantize(&random(type_id.into(), &dims)?, format)?;
+        file.put_bytes(
+            &format!("blk.1.ffn_{name}_exps.weight"),
+            &dims,
+            type_id,
+            weights.to_bytes()?,
+        );
+        anyhow::Ok(weights)
+    };
+    let experts = Experts::new(
+        put("gate", [4, 96, 256], Format::Q4K, 12)?,
+        put("up", [4, 96, 256], Format::IQ4XS, 23)?,
+        put("down", [4, 256, 96], Format::Q5_0, 6)?,
+    )?;
+    let expected = MoeLayer::new(Linear::new(gate, None), Router::top_k(2), experts)?;
+    let xs = random(1, &[3, 256])?;
+    assert_close(&file.layer()?.forward(&xs)?, &expected.forward(&xs)?, 0.0)
+}
+
+#[test]
+fn routing_follows_the_metadata() -> Result<()> {
+    let xs = Fixture::open("deepseek_v2")?.xs().clone();
+    let mut base = File::of_fixture("deepseek_v2")?;
+    let routing_keys = ["expert_group", "expert_weights", "expert_gating"];
+    base.metadata.retain(|key, _| !routing_keys.iter().any(|word| key.contains(word)));
+    let raw = || Router::top_k(3).renormalize(false);
+    let per_layer = Value::Array(vec![Value::I32(1), Value::I32(5)]);
+    for (keys, expected) in [
+        (vec![], raw()),
+        (vec![("expert_weights_scale", Value::F32(0.0))], raw()),
+        (vec![("expert_weights_scale", Value::F32(2.5))], raw().scale(2.5)),
+        (vec![("expert_weights_norm", Value::Bool(true))], Router::top_k(3)),
+        (vec![("expert_gating_func", Value::U32(2))], raw().scoring(Scoring::Sigmoid)),
+        (vec![("expert_gating_func", Value::U32(3))], Router::top_k(3)),
+        (vec![("expert_gating_func", Value::U32(4))], raw().scoring(Scoring::SqrtSoftplus)),
+        (vec![("expert_used_count", per_layer)], Router::top_k(5).renormalize(false)),
+        (vec![("block_count", Value::U32(47))], raw()),
+        // GLM-4.7 Lite.
+        (
+            vec![("block_count", Value::U32(47)), ("vocab_size", Value::U32(154_880))],
+            raw().scoring(Scoring::Sigmoid),
+        ),
+    ] {
+        println!("{keys:?}");
+        let mut file = base.clone();
+        keys.into_iter().for_each(|(key, value)| file.set(&format!("deepseek2.{key}"), value));
+        let got = file.layer()?.route(&xs)?;
+        let expected = expected.route(got.logits().unwrap())?;
+        assert_eq!(values(got.ids())?, values(expected.ids())?);
+        assert_eq!(values(got.weights())?, values(expected.weights())?);
+    }
+    Ok(())
+}
+
+#[test]
+fn wrong_metadata_is_named() -> Result<()> {
+    let base = File::of_fixture("deepseek_v3")?;
+    let text = |text: &str| Some(Value::String(text.into()));
+    for (key, value, words) in [
+        ("general.architecture", None, &["missing key general.architecture"][..]),
+        ("general.architecture", text("phimoe"), &["phimoe", "sparsemixer"]),
+        ("general.architecture", text("deepseek4"), &["deepseek4", "not supported"]),
+        ("general.architecture", text("dbrx"), &["unknown architecture", "dbrx"]),
+        ("deepseek2.expert_used_count", None, &["missing key deepseek2.expert_used_count"]),
+        ("deepseek2.expert_used_count", text("3"), &["expert_used_count", "whole number"]),
+        ("deepseek2.expert_used_count", Some(Value::U32(0)), &["expected k"]),
+        ("deepseek2.expert_used_count", Some(Value::Array(vec![])), &["only 0 layers"]),
+        ("deepseek2.expert_count", Some(Value::U32(7)), &["expert_count is 7"]),
+        ("deepseek2.expert_group_used_count", None, &["expert_group_used_count"]),
+        ("deepseek2.expert_gating_func", Some(Value::U32(9)), &["expert_gating_func", "9"]),
+    ] {
+        let mut file = base.clone();
+        file.metadata.remove(key);
+        file.metadata.extend(value.map(|value| (key.to_owned(), value)));
+        assert_refused(file.layer(), words);
+    }
+    for layer in [0, usize::MAX] {
+        assert_refused(MoeLayer::from_gguf(&base.open()?, layer, CPU), &["dense"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_tensor_of_the_wrong_shape_is_named() -> Result<()> {
+    let base = File::of_fixture("gpt_oss")?;
+    for tensor in base.tensors.iter().filter(|tensor| !tensor.name.ends_with("inp.weight")) {
+        let mut file = base.clone();
+        let short = file.take(&tensor.name)?.narrow(0, 0, 3)?;
+        file.put(&tensor.name, &short)?;
+        assert_refused(file.layer(), &[&tensor.name, "shape"]);
+    }
+    Ok(())
+}

@@ -1,0 +1,10 @@
+//! The loaders, against blocks that transformers ran and files that llama.cpp's converter wrote.
+//! `tests/fixtures/models/make.py` makes both.
+
+mod checkpoints;
+mod config;
+mod families;
+mod fixture;
+mod gguf;
+mod gguf_layers;
+mod gguf_writer;
