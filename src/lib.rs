@@ -4,6 +4,10 @@
 mod cpu;
 mod format;
 #[cfg(any(feature = "cuda", feature = "metal", feature = "_test-hooks"))]
+#[cfg_attr(
+    not(feature = "_test-hooks"),
+    allow(dead_code, reason = "tests read the rest of a plan")
+)]
 mod gpu;
 #[cfg(feature = "_test-hooks")]
 #[doc(hidden)]

@@ -2,6 +2,10 @@
 
 use std::cell::Cell;
 
+#[cfg(feature = "cuda")]
+use candle_core::CudaStorage;
+#[cfg(feature = "metal")]
+use candle_core::MetalStorage;
 use candle_core::op::BackpropOp;
 use candle_core::{
     CpuStorage, CustomOp1, InplaceOp1, Layout, Result, Shape, Storage, Tensor, bail,
@@ -94,6 +98,22 @@ fn on_cpu(storage: &Storage) -> Option<&CpuStorage> {
     }
 }
 
+#[cfg(feature = "cuda")]
+fn on_cuda(storage: &Storage) -> Option<&CudaStorage> {
+    match storage {
+        Storage::Cuda(storage) => Some(storage),
+        _ => None,
+    }
+}
+
+#[cfg(feature = "metal")]
+fn on_metal(storage: &Storage) -> Option<&MetalStorage> {
+    match storage {
+        Storage::Metal(storage) => Some(storage),
+        _ => None,
+    }
+}
+
 impl CustomOp1 for Call {
     fn name(&self) -> &'static str {
         self.operands.op
@@ -112,6 +132,18 @@ impl CustomOp1 for Call {
         self.second.set(second.map(Storage::Cpu));
         Ok((first, self.shape.clone()))
     }
+
+    #[cfg(feature = "cuda")]
+    fn cuda_fwd(&self, main: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
+        let run = |others: &[&_]| gpu::cuda::run(self.operands.op, &self.spec, main, others);
+        self.deliver(self.with_others(on_cuda, run)?, Storage::Cuda)
+    }
+
+    #[cfg(feature = "metal")]
+    fn metal_fwd(&self, main: &MetalStorage, _: &Layout) -> Result<(MetalStorage, Shape)> {
+        let run = |others: &[&_]| gpu::metal::run(self.operands.op, &self.spec, main, others);
+        self.deliver(self.with_others(on_metal, run)?, Storage::Metal)
+    }
 }
 
 impl InplaceOp1 for Call {
@@ -127,5 +159,19 @@ impl InplaceOp1 for Call {
             });
         }
         self.with_others(on_cpu, |others| cpu::run_in_place(&self.spec, main, others))
+    }
+
+    #[cfg(feature = "cuda")]
+    fn cuda_fwd(&self, main: &mut CudaStorage, _: &Layout) -> Result<()> {
+        self.with_others(on_cuda, |others| {
+            gpu::cuda::run_in_place(self.operands.op, &self.spec, main, others)
+        })
+    }
+
+    #[cfg(feature = "metal")]
+    fn metal_fwd(&self, main: &mut MetalStorage, _: &Layout) -> Result<()> {
+        self.with_others(on_metal, |others| {
+            gpu::metal::run_in_place(self.operands.op, &self.spec, main, others)
+        })
     }
 }

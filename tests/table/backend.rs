@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Result, anyhow};
 use candle_core::{DType, Device, Tensor};
-use candle_moe_ops::hooks;
+use candle_moe_ops::hooks::{self, family::Dialect, plan::Target};
 
 #[derive(Clone)]
 pub struct Backend {
@@ -32,6 +32,9 @@ pub enum Needs {
     Speed,
 }
 
+const EMULATED: [(&str, Target); 2] =
+    [("cuda_emulated", Target::H100), ("metal_emulated", Target::APPLE)];
+
 pub fn all() -> Vec<Backend> {
     let gpu = Backend {
         name: "",
@@ -51,6 +54,23 @@ pub fn all() -> Vec<Backend> {
         ..gpu.clone()
     });
     let mut backends: Vec<_> = tiers.collect();
+    backends.extend(EMULATED.map(|(name, target)| Backend {
+        name,
+        has_f64: target.dialect == Dialect::Cuda,
+        emulated: true,
+        #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+        available: crate::emulator::unavailable().is_none(),
+        #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+        available: false,
+        #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+        scope: |name, body| {
+            let (_, target) =
+                EMULATED.into_iter().find(|entry| entry.0 == name).expect("it is listed");
+            let plain = Target::plain_is_asked_for().expect("the choice of kernels is valid");
+            crate::emulator::Emulator::new(Target { plain, ..target }).scoped(body);
+        },
+        ..gpu.clone()
+    }));
     backends.push(Backend {
         name: "cuda",
         available: cfg!(feature = "cuda"),

@@ -5,6 +5,9 @@
 mod backend;
 mod cases;
 mod compare;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#[path = "../emulator/mod.rs"]
+mod emulator;
 mod formats;
 mod inputs;
 mod reference;

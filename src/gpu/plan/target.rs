@@ -1,5 +1,9 @@
 //! What a plan needs to know about a device.
 
+use std::{env, sync::LazyLock};
+
+use candle_core::{Result, bail};
+
 use crate::gpu::family::Dialect;
 
 /// Threads in a warp, which Metal calls a SIMD-group.
@@ -51,4 +55,19 @@ impl Target {
     pub const MAX_GRID: [usize; 3] = [i32::MAX as usize, 65_535, 65_535];
     /// Metal's 31 buffer slots, less one for the arguments.
     pub const MAX_BINDINGS: usize = 30;
+
+    /// Reads `CANDLE_MOE_GPU_KERNELS`, once in a process.
+    ///
+    /// # Errors
+    /// If it is neither `tuned` nor `plain`.
+    pub fn plain_is_asked_for() -> Result<bool> {
+        const NAME: &str = "CANDLE_MOE_GPU_KERNELS";
+        static CHOICE: LazyLock<String> =
+            LazyLock::new(|| env::var_os(NAME).unwrap_or_default().to_string_lossy().into_owned());
+        match CHOICE.as_str() {
+            "" | "tuned" => Ok(false),
+            "plain" => Ok(true),
+            other => bail!("expected {NAME} to be tuned or plain, got {other:?}"),
+        }
+    }
 }
