@@ -46,7 +46,6 @@ FN void warp_barrier() { __syncwarp(); }
 // Every lane of the warp must take part. T is float, u32 or i32.
 template <class T> FN T shuffle(T value, u32 lane) { return __shfl_sync(~0u, value, lane); }
 template <class T> FN T shuffle_xor(T value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
-FN u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 
 FN u32 warp_max_u32(u32 value) {
 #if __CUDA_ARCH__ >= 800
@@ -59,12 +58,6 @@ FN u32 warp_max_u32(u32 value) {
     return value;
 #endif
 }
-
-// Relaxed. Each returns the old value.
-FN u32 atomic_add_shared(u32* counter, u32 value) { return atomicAdd(counter, value); }
-FN u32 atomic_add_device(u32* counter, u32 value) { return atomicAdd(counter, value); }
-
-FN u32 count_ones(u32 bits) { return __popc(bits); }
 
 // sum + the dot product of four signed bytes.
 FN i32 dp4a(u32 a, u32 b, i32 sum) { return __dp4a((i32)a, (i32)b, sum); }

@@ -51,17 +51,7 @@ FN void warp_barrier() { simdgroup_barrier(mem_flags::mem_threadgroup | mem_flag
 
 template <class T> FN T shuffle(T value, u32 lane) { return simd_shuffle(value, (ushort)lane); }
 template <class T> FN T shuffle_xor(T value, u32 mask) { return simd_shuffle_xor(value, (ushort)mask); }
-FN u32 ballot(bool vote) { return (u32)(simd_vote::vote_t)simd_ballot(vote); }
 FN u32 warp_max_u32(u32 value) { return simd_max(value); }
-
-FN u32 atomic_add_shared(threadgroup u32* counter, u32 value) {
-    return atomic_fetch_add_explicit((threadgroup atomic_uint*)counter, value, memory_order_relaxed);
-}
-FN u32 atomic_add_device(device u32* counter, u32 value) {
-    return atomic_fetch_add_explicit((device atomic_uint*)counter, value, memory_order_relaxed);
-}
-
-FN u32 count_ones(u32 bits) { return popcount(bits); }
 
 FN i32 dp4a(u32 a, u32 b, i32 sum) {
     const char4 x = as_type<char4>(a), y = as_type<char4>(b);

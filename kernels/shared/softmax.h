@@ -69,14 +69,14 @@ FN void softmax_held(CONSTANT SoftmaxArgs& args, Thread t, const DEVICE u8* xs, 
     UNROLL for (u32 v = 0; v < HELD; v++) {
         vectors[v] = start + v * stride < len ? read_vector(args, row, start + v * stride) : make_uint4(0, 0, 0, 0);
     }
-    const Real sink = sink_of(args, sinks, team.row);
-    Real values[HELD][VECTOR], top = sink;
+    Real values[HELD][VECTOR], top = -infinity();
     UNROLL for (u32 v = 0; v < HELD; v++) {
         if (start + v * stride >= len) continue;
         to_logits(args, row, start + v * stride, vectors[v], values[v]);
         UNROLL for (u32 i = 0; i < VECTOR; i++) top = real_max(top, values[v][i]);
     }
-    top = across_team<true, WHOLE_BLOCK>(t, team, top);
+    const Real sink = sink_of(args, sinks, team.row);
+    top = across_team<true, WHOLE_BLOCK>(t, team, real_max(top, sink));
 
     const bool is_log = args.flags & FLAG_LOG;
     Real sum = 0;

@@ -2,7 +2,8 @@
 
 use candle_core::{DType, Device, Result, Tensor, bail, quantized::QTensor};
 
-use super::host::{WeightsWriter, with_bytes};
+use super::host::WeightsWriter;
+use super::transfer::{move_to, with_bytes};
 use super::{ExpertWeights, stack_dims};
 use crate::cpu::{memory, pool};
 use crate::format::panel::{self, PANEL_ROWS};
@@ -107,6 +108,6 @@ impl ExpertWeights {
             let blocks = &bytes[index * PANEL_ROWS * format.row_bytes(k)..];
             decode(format, &blocks[..format.row_bytes(values.len())], values);
         });
-        Tensor::from_vec(values, self.dims, &Device::Cpu)?.to_device(self.stored.device())
+        move_to(&Tensor::from_vec(values, self.dims, &Device::Cpu)?, self.stored.device())
     }
 }

@@ -1,37 +1,22 @@
-//! Builds weights in host memory, and moves them between the host and a device.
+//! Builds weights in host memory.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use candle_core::op::BackpropOp;
-use candle_core::{CpuStorage, DType, Device, Result, Storage, Tensor, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::ExpertWeights;
-use crate::cpu::{memory, pool};
+use super::transfer::{AlignedStorage, move_to, with_bytes};
+use crate::cpu::pool;
 use crate::format::panel::{self, PANEL_ROWS};
 use crate::format::{Format, encode::encode};
 use crate::spec::{check_dims, checked_shape};
-
-/// Stored weights start on a cache line, so that no vector load straddles two.
-const ALIGNMENT: usize = 64;
 
 /// Fills a stack of matrices an expert at a time, so that a loader never holds a second copy.
 pub(crate) struct WeightsWriter {
     op: &'static str,
     format: Format,
     dims: (usize, usize, usize),
-    storage: CpuStorage,
-    /// Bytes before the first aligned one.
-    padding: usize,
-}
-
-fn bytes_mut(storage: &mut CpuStorage) -> &mut [u8] {
-    match storage {
-        CpuStorage::F32(values) => bytemuck::cast_slice_mut(values),
-        CpuStorage::F16(values) => bytemuck::cast_slice_mut(values),
-        CpuStorage::BF16(values) => bytemuck::cast_slice_mut(values),
-        CpuStorage::U8(values) => values,
-        _ => unreachable!("weights are stored as F32, F16, BF16 or U8"),
-    }
+    storage: AlignedStorage,
 }
 
 impl WeightsWriter {
@@ -40,10 +25,7 @@ impl WeightsWriter {
         checked_shape(op, &[dims.0, dims.1.saturating_add(PANEL_ROWS), dims.2])?;
         format.check_row_len(op, dims.2)?;
         let (dtype, shape) = Self::stored_as(format, dims);
-        let mut storage =
-            memory::zeroed_storage(dtype, shape.iter().product::<usize>() + ALIGNMENT)?;
-        let padding = bytes_mut(&mut storage).as_ptr().addr().wrapping_neg() % ALIGNMENT;
-        Ok(Self { op, format, dims, storage, padding })
+        Ok(Self { op, format, dims, storage: AlignedStorage::new(dtype, shape.iter().product())? })
     }
 
     fn stored_as(format: Format, (experts, n, k): (usize, usize, usize)) -> (DType, [usize; 3]) {
@@ -67,7 +49,7 @@ impl WeightsWriter {
         let stored_rows =
             if self.format.dtype().is_some() { n } else { n.next_multiple_of(PANEL_ROWS) };
         let matrix_bytes = stored_rows * row_bytes;
-        let bytes = &mut bytes_mut(&mut self.storage)[self.padding + first * matrix_bytes..];
+        let bytes = &mut self.storage.bytes_mut()[first * matrix_bytes..];
         let is_dense = self.format.dtype().is_some();
         pool::for_each_chunk(
             &mut bytes[..count * matrix_bytes],
@@ -134,39 +116,7 @@ impl WeightsWriter {
     }
 
     pub fn finish(self, device: &Device) -> Result<ExpertWeights> {
-        let (dtype, shape) = Self::stored_as(self.format, self.dims);
-        let len = shape.iter().product();
-        let padded = Tensor::from_storage(
-            Storage::Cpu(self.storage),
-            len + ALIGNMENT,
-            BackpropOp::none(),
-            false,
-        );
-        let stored =
-            padded.narrow(0, self.padding / dtype.size_in_bytes(), len)?.reshape(&shape)?;
+        let stored = self.storage.into_tensor(&Self::stored_as(self.format, self.dims).1)?;
         Ok(ExpertWeights::plain(self.format, self.dims, move_to(&stored, device)?))
     }
-}
-
-/// `tensor` on `device`. candle moves a view's whole storage, so a view is compacted first.
-pub(super) fn move_to(tensor: &Tensor, device: &Device) -> Result<Tensor> {
-    if tensor.device().same_device(device) {
-        return Ok(tensor.clone());
-    }
-    tensor.force_contiguous()?.to_device(device)
-}
-
-/// Passes the row-major bytes of a non-empty F32, F16, BF16 or U8 `tensor` to `body`.
-pub(crate) fn with_bytes<R>(tensor: &Tensor, body: impl FnOnce(&[u8]) -> R) -> Result<R> {
-    let tensor = move_to(&tensor.detach(), &Device::Cpu)?.contiguous()?;
-    let (storage, layout) = tensor.storage_and_layout();
-    let bytes: &[u8] = match &*storage {
-        Storage::Cpu(CpuStorage::F32(values)) => bytemuck::cast_slice(values),
-        Storage::Cpu(CpuStorage::F16(values)) => bytemuck::cast_slice(values),
-        Storage::Cpu(CpuStorage::BF16(values)) => bytemuck::cast_slice(values),
-        Storage::Cpu(CpuStorage::U8(values)) => values,
-        _ => unreachable!("weights are stored as F32, F16, BF16 or U8"),
-    };
-    let size = tensor.dtype().size_in_bytes();
-    Ok(body(&bytes[layout.start_offset() * size..][..tensor.elem_count() * size]))
 }

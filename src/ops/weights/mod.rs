@@ -2,6 +2,7 @@
 
 mod convert;
 mod host;
+mod transfer;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
@@ -11,7 +12,8 @@ use crate::spec::{
     checked_shape,
 };
 
-pub(crate) use host::{WeightsWriter, with_bytes};
+pub(crate) use host::WeightsWriter;
+pub(crate) use transfer::with_bytes;
 
 /// E matrices of N rows by K columns, in one [`Format`]. Clones share the weights.
 ///
@@ -115,7 +117,7 @@ impl ExpertWeights {
     /// # Errors
     /// If the copy fails.
     pub fn to_device(&self, device: &Device) -> Result<Self> {
-        let moved = |tensor: &Tensor| host::move_to(tensor, device);
+        let moved = |tensor: &Tensor| transfer::move_to(tensor, device);
         self.replaced(self.dims, moved(&self.stored)?, moved)
     }
 

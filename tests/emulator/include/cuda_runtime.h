@@ -43,15 +43,9 @@ template <class T> inline T __shfl_sync(unsigned mask, T value, unsigned lane) {
 template <class T> inline T __shfl_xor_sync(unsigned mask, T value, unsigned flip) {
     return __shfl_sync(mask, value, emu_lane() ^ flip);
 }
-inline unsigned __ballot_sync(unsigned mask, bool vote) { return emu_whole_warp(mask), emu::ballot(vote); }
 #if __CUDA_ARCH__ >= 800
 inline unsigned __reduce_max_sync(unsigned mask, unsigned value) { return emu_whole_warp(mask), emu::largest(value); }
 #endif
-
-inline unsigned atomicAdd(unsigned* counter, unsigned value) { return (*counter += value) - value; }
-
-template <class T> inline T __ldg(const T* address) { return *address; }
-inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 inline int __dp4a(int a, int b, int sum) {
     for (int shift = 0; shift < 32; shift += 8) sum += (signed char)(a >> shift) * (signed char)(b >> shift);

@@ -40,13 +40,6 @@ template <class T> inline T shuffle(T value, unsigned lane) {
     return ((const EMU_PRIVATE T*)emu_gather(&value, sizeof(T)))[lane % 32];
 }
 
-inline unsigned ballot(unsigned vote) {
-    const EMU_PRIVATE unsigned* votes = (const EMU_PRIVATE unsigned*)emu_gather(&vote, 4);
-    unsigned bits = 0;
-    for (unsigned lane = 0; lane < 32; lane++) bits |= (unsigned)(votes[lane] != 0) << lane;
-    return bits;
-}
-
 inline unsigned largest(unsigned value) {
     const EMU_PRIVATE unsigned* values = (const EMU_PRIVATE unsigned*)emu_gather(&value, 4);
     for (unsigned lane = 0; lane < 32; lane++) value = values[lane] > value ? values[lane] : value;
