@@ -5,7 +5,13 @@
 mod emulator;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod faults;
+#[cfg(feature = "cuda")]
+mod graph;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod paths;
+mod plans;
 
+use candle_moe_ops::Format;
 use libtest_mimic::{Arguments, Trial};
 
 fn trial(
@@ -23,8 +29,18 @@ fn emulated(name: String, body: impl FnOnce() -> anyhow::Result<()> + Send + 'st
 }
 
 fn main() {
-    let mut trials = Vec::new();
+    let mut trials = plans::trials();
     #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
-    trials.extend(faults::trials());
+    trials.extend(faults::trials().into_iter().chain(paths::trials()));
+    for (format, tokens) in
+        [(Format::Q4K, 1), (Format::Q4K, 300), (Format::BF16, 1), (Format::BF16, 300)]
+    {
+        let name = format!("cuda::graph::{format}_{tokens}_tokens");
+        #[cfg(feature = "cuda")]
+        trials.push(trial(name, move || graph::replays(format, tokens)));
+        #[cfg(not(feature = "cuda"))]
+        trials
+            .push(trial(name, || anyhow::bail!("needs the feature cuda")).with_ignored_flag(true));
+    }
     libtest_mimic::run(&Arguments::from_args(), trials).exit()
 }

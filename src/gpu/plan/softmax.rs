@@ -30,7 +30,7 @@ device_struct! {
 }
 
 const VECTOR_BYTES: usize = 16;
-/// Vectors for each thread where there is a choice: enough loads in flight to cover their latency.
+/// The kernels' `HELD` vectors for each thread: enough loads in flight to cover their latency.
 const VECTORS_IN_FLIGHT: usize = 4;
 /// The block of `softmax_warp`, which holds several teams.
 const WARP_KERNEL_THREADS: usize = 128;
@@ -40,6 +40,8 @@ const PART_THREADS: usize = 256;
 const MOST_VECTORS_IN_A_SWEEP: usize = 64;
 /// Blocks for each multiprocessor that splitting aims at.
 const PARTS_TO_FILL: usize = 4;
+/// Shared memory that a block takes besides its stash, with what the driver reserves.
+const BLOCK_OVERHEAD: usize = 2 << 10;
 /// From this many rows side by side, reading across them fills a 32-byte sector.
 const FEWEST_COLUMNS: usize = 8;
 
@@ -57,9 +59,7 @@ struct Teams {
 impl Teams {
     /// Depends on no stride, so that every layout sums in the same order.
     fn new(spec: &SoftmaxSpec, target: &Target, vectors: usize) -> Self {
-        let size = spec.xs.dtype.size_in_bytes();
-        let (held, most_threads) =
-            (if size == 2 { 4 } else { 8 }, if size == 8 { 512 } else { 1024 });
+        let most_threads = if spec.xs.dtype == DType::F64 { 512 } else { 1024 };
         let wanted = vectors.div_ceil(VECTORS_IN_FLIGHT);
         let whole =
             |kernel, team, threads| Self { kernel, team, threads, columns: false, part: vectors };
@@ -69,15 +69,18 @@ impl Teams {
         if !columns && wanted <= warp {
             return whole("softmax_warp", wanted.next_power_of_two(), WARP_KERNEL_THREADS);
         }
-        if !columns && vectors <= held * most_threads {
-            let threads = wanted.next_multiple_of(warp).min(most_threads);
+        if !columns && wanted <= most_threads {
+            let threads = wanted.next_multiple_of(warp);
             return whole("softmax_block", threads, threads);
         }
 
         let rows_in_block = if columns { warp } else { 1 };
         let (blocks, cores) = (spec.rows.div_ceil(rows_in_block), target.multiprocessors as usize);
         let team = wanted.min(PART_THREADS / rows_in_block);
-        let sweep = if columns { team } else { most_threads };
+        // Where two rows fit on chip, one block can write while the other reads.
+        let two_fit =
+            2 * (vectors * VECTOR_BYTES + BLOCK_OVERHEAD) <= target.max_shared_bytes as usize;
+        let sweep = if columns { team } else { most_threads >> u32::from(two_fit) };
         if vectors
             <= sweep * if blocks >= cores { MOST_VECTORS_IN_A_SWEEP } else { VECTORS_IN_FLIGHT }
         {

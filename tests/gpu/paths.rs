@@ -1,0 +1,91 @@
+//! Kernels that only large inputs reach on a real GPU, run on an emulated one that is tiny.
+
+use anyhow::{Result, ensure};
+use candle_core::{DType, Device, Tensor};
+use candle_moe_ops::hooks::plan::Target;
+use candle_moe_ops::{GroupScore, NonFinite, Router, Scoring, Softmax};
+use libtest_mimic::Trial;
+use rand::{Rng, SeedableRng, rngs::StdRng};
+
+use crate::emulator::Emulator;
+use crate::plans::plan_of;
+
+fn random(dims: &[usize], seed: u64) -> Result<Tensor> {
+    let mut rng = StdRng::seed_from_u64(seed);
+    let values = (0..dims.iter().product()).map(|_: usize| rng.random_range(-6f32..6.0));
+    Ok(Tensor::from_iter(values, &Device::Cpu)?.reshape(dims)?)
+}
+
+fn values(tensor: &Tensor) -> Result<Vec<f64>> {
+    Ok(tensor.to_dtype(DType::F64)?.flatten_all()?.to_vec1()?)
+}
+
+/// Each side is within `bound` of the truth.
+fn agree(got: &Tensor, expected: &Tensor, bound: f64) -> Result<()> {
+    ensure!(got.dims() == expected.dims());
+    for (at, (got, expected)) in values(got)?.into_iter().zip(values(expected)?).enumerate() {
+        ensure!(
+            (got - expected).abs() <= 2.0 * bound * expected,
+            "entry {at}: {got}, not {expected}"
+        );
+    }
+    Ok(())
+}
+
+/// Against the CPU backend, which the table checks. Rows fit the stash wholly or in part.
+fn softmax_sweeps(target: Target) -> Result<()> {
+    let target = Target { multiprocessors: 2, ..target };
+    for (dims, dim, dtype, kernel) in [
+        ([3, 17_001], 1, DType::F32, "softmax_sweep"),
+        ([2, 70_000], 1, DType::F32, "softmax_sweep"),
+        ([2, 40_008], 1, DType::BF16, "softmax_sweep"),
+        ([700, 45], 0, DType::F32, "softmax_sweep"),
+        ([9000, 9], 0, DType::F32, "softmax_partial"),
+        ([1, 150_001], 1, DType::BF16, "softmax_partial"),
+    ] {
+        let (xs, mask) = (random(&dims, 1)?.to_dtype(dtype)?, random(&dims, 2)?.to_dtype(dtype)?);
+        let adjusted = Softmax::new()
+            .scale(0.7)
+            .mask(&mask)
+            .valid_len(dims[dim] - 13)
+            .non_finite(NonFinite::Saturate);
+        for op in [Softmax::new(), adjusted] {
+            let first = &plan_of(target, || op.apply(&xs, dim))?.launches[0].kernel.name;
+            ensure!(first == kernel, "{dims:?} runs {first}");
+            let ys = Emulator::new(target).scoped(|| op.apply(&xs, dim))?;
+            agree(&ys, &op.apply(&xs, dim)?, if dtype == DType::F32 { 2e-5 } else { 4e-3 })?;
+            let overwritten = xs.force_contiguous()?;
+            Emulator::new(target).scoped(|| op.apply_in_place(&overwritten, dim))?;
+            ensure!(values(&overwritten)? == values(&ys)?, "{dims:?}: in place differs");
+        }
+    }
+    Ok(())
+}
+
+/// More tokens than the scratch has warps, so that each warp takes several.
+fn router_in_device_memory(target: Target) -> Result<()> {
+    let experts = 65_536;
+    let logits = random(&[140, experts], 3)?;
+    let router = Router::top_k(3).scoring(Scoring::Sigmoid).groups(experts, 4, GroupScore::Max);
+    let launch = &plan_of(target, || router.route(&logits))?.launches[0];
+    ensure!(launch.kernel.name == "router_wide" && launch.grid[0] < 140);
+    let (got, expected) =
+        (Emulator::new(target).scoped(|| router.route(&logits))?, router.route(&logits)?);
+    ensure!(values(got.ids())? == values(expected.ids())?);
+    agree(got.weights(), expected.weights(), 2e-5)
+}
+
+pub fn trials() -> Vec<Trial> {
+    let targets = [("h100", Target::H100), ("t4", Target::T4), ("apple", Target::APPLE)];
+    let trials = targets.map(|(name, target)| {
+        [
+            crate::emulated(format!("paths::{name}::softmax_sweeps"), move || {
+                softmax_sweeps(target)
+            }),
+            crate::emulated(format!("paths::{name}::router_in_device_memory"), move || {
+                router_in_device_memory(target)
+            }),
+        ]
+    });
+    trials.into_iter().flatten().collect()
+}

@@ -1,0 +1,169 @@
+//! Plans at sizes that are too large to emulate. Inputs are broadcast views, and nothing runs.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use anyhow::{Context, Result, ensure};
+use candle_core::DType::{self, BF16, F16, F32, F64, U32};
+use candle_core::{Device, Tensor};
+use candle_moe_ops::hooks::family::Dialect;
+use candle_moe_ops::hooks::plan::{Launch, Plan, Target};
+use candle_moe_ops::hooks::{Executor, with_executor};
+use candle_moe_ops::{GroupScore, Router, softmax};
+use libtest_mimic::Trial;
+
+const TARGETS: [Target; 3] = [Target::H100, Target::T4, Target::APPLE];
+
+struct Recorder(Target, RefCell<Option<Plan>>);
+
+impl Executor for Recorder {
+    fn target(&self) -> Target {
+        self.0
+    }
+
+    fn inspect(&self, plan: &Plan) -> candle_core::Result<()> {
+        self.1.replace(Some(plan.clone()));
+        candle_core::bail!("recorded")
+    }
+
+    fn run(&self, _: &Plan, _: &[&[u8]], _: &mut [&mut [u8]]) -> candle_core::Result<()> {
+        unreachable!("every plan is refused")
+    }
+}
+
+/// The plan of the first op that `call` makes, checked against the vendors' own limits.
+pub fn plan_of<T>(target: Target, call: impl FnOnce() -> candle_core::Result<T>) -> Result<Plan> {
+    let recorder = Rc::new(Recorder(target, RefCell::default()));
+    let error = with_executor(recorder.clone(), call).err().context("no op was called")?;
+    let plan = recorder.1.take().ok_or(error)?;
+    let shared_limit = match (target.dialect, target.compute_capability) {
+        (Dialect::Metal, _) => 32_768,
+        (Dialect::Cuda, 75) => 65_536,
+        (Dialect::Cuda, _) => 232_448,
+    };
+    for Launch { kernel, grid: [x, y, z], threads, shared_bytes, args, .. } in &plan.launches {
+        let fits = (1..1 << 31).contains(x)
+            && [y, z].iter().all(|blocks| (1..1 << 16).contains(*blocks))
+            && *threads <= 1024
+            && *shared_bytes <= shared_limit
+            && args.bytes.len() <= 4096;
+        ensure!(fits, "{} passes a limit of {target:?}", kernel.name);
+    }
+    Ok(plan)
+}
+
+/// Zeros that take no memory.
+pub fn phantom(dims: &[usize], dtype: DType) -> Result<Tensor> {
+    Ok(Tensor::zeros((), dtype, &Device::Cpu)?.broadcast_as(dims)?)
+}
+
+fn names(plan: &Plan) -> Vec<&str> {
+    plan.launches.iter().map(|launch| launch.kernel.name.as_str()).collect()
+}
+
+/// An 8-byte argument.
+fn argument(launch: &Launch, field: &str) -> Result<usize> {
+    let at = launch.args.fields.iter().find(|entry| entry.0 == field).context("no such field")?.1;
+    Ok(usize::from_ne_bytes(launch.args.bytes[at..at + 8].try_into()?))
+}
+
+fn softmax_plan(target: Target, dims: &[usize], dim: usize, dtype: DType) -> Result<Plan> {
+    let xs = phantom(dims, dtype)?;
+    plan_of(target, || softmax(&xs, dim)).with_context(|| format!("{dtype:?} {dims:?} along {dim}"))
+}
+
+fn softmax_kernel_follows_the_row() -> Result<()> {
+    let split = &["softmax_partial", "softmax_finish"][..];
+    for (dims, dim, expected) in [
+        ([1 << 20, 128], 1, &["softmax_warp"][..]),
+        ([1 << 15, 4096], 1, &["softmax_block"]),
+        ([4096, 32_768], 1, &["softmax_block"]),
+        ([1024, 131_072], 1, &["softmax_sweep"]),
+        ([1, 131_072], 1, split),
+        ([512, 1 << 16], 0, &["softmax_sweep"]),
+        ([1 << 20, 64], 0, split),
+    ] {
+        let plan = softmax_plan(Target::H100, &dims, dim, BF16)?;
+        ensure!(names(&plan) == expected, "{dims:?} along {dim} runs {:?}", names(&plan));
+    }
+    Ok(())
+}
+
+fn softmax_keeps_a_row_on_chip() -> Result<()> {
+    let plan = softmax_plan(Target::H100, &[1024, 100_000], 1, BF16)?;
+    ensure!(plan.launches.len() == 1 && plan.launches[0].shared_bytes >= 200_000);
+    Ok(())
+}
+
+fn softmax_fills_the_gpu_from_one_long_row() -> Result<()> {
+    let plan = softmax_plan(Target::H100, &[1, 1 << 22], 1, F32)?;
+    ensure!(plan.launches.iter().all(|launch| launch.grid[1] >= 132));
+    Ok(())
+}
+
+fn softmax_of_huge_tensors() -> Result<()> {
+    let shapes = [[1 << 33, 3], [1 << 24, 1000], [70_000, 70_000], [1, 1 << 33], [3, 1 << 36]];
+    for target in TARGETS {
+        for (dims, dim) in shapes.into_iter().flat_map(|dims| [(dims, 0), (dims, 1)]) {
+            for dtype in [F32, F16] {
+                let plan = softmax_plan(target, &dims, dim, dtype)?;
+                let count = dims[0] * dims[1];
+                ensure!(plan.outputs == [(dtype, count)]);
+                ensure!(plan.scratch.iter().sum::<usize>() <= count / 32, "{dims:?}: much scratch");
+                for launch in &plan.launches {
+                    ensure!(
+                        argument(launch, "len")? == dims[dim]
+                            && argument(launch, "rows")? == dims[1 - dim]
+                    );
+                    ensure!(launch.grid[1] * argument(launch, "part_len")? >= dims[dim]);
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn refusals_name_their_cause() -> Result<()> {
+    let scattered =
+        Tensor::zeros(&[2; 10][..], F32, &Device::Cpu)?.permute(Vec::from_iter((0..10).rev()))?;
+    for (result, cause) in [
+        (softmax_plan(Target::APPLE, &[2, 2], 1, F64), "F32, F16 or BF16 on Metal"),
+        (softmax_plan(Target::H100, &[1 << 40, 4096], 1, F32), "too large for this GPU"),
+        (plan_of(Target::H100, || softmax(&scattered, 9)), "at most 8 separately strided"),
+    ] {
+        let error = format!("{:#}", result.err().context(cause)?);
+        ensure!(error.contains("softmax: ") && error.contains(cause), "{error}");
+    }
+    Ok(())
+}
+
+fn router_is_one_launch_with_bounded_scratch() -> Result<()> {
+    for target in TARGETS {
+        for (tokens, experts, k) in
+            [(1, 8, 2), (8192, 128, 8), (1 << 34, 64, 1), (8192, 4096, 4096), (8192, 65_536, 8)]
+        {
+            let logits = phantom(&[tokens, experts], F32)?;
+            for router in [Router::top_k(k), Router::top_k(1).groups(experts, 1, GroupScore::Max)] {
+                let plan = plan_of(target, || router.route(&logits))?;
+                ensure!(plan.launches.len() == 1 && plan.scratch.iter().sum::<usize>() <= 64 << 20);
+                ensure!(matches!(plan.outputs[..], [(F32, weights), (U32, ids)] if weights == ids));
+                ensure!(argument(&plan.launches[0], "tokens")? == tokens);
+            }
+        }
+    }
+    Ok(())
+}
+
+pub fn trials() -> Vec<Trial> {
+    macro_rules! named {
+        ($($test:ident),*) => { vec![$(crate::trial(concat!("plans::", stringify!($test)), $test)),*] };
+    }
+    named![
+        softmax_kernel_follows_the_row,
+        softmax_keeps_a_row_on_chip,
+        softmax_fills_the_gpu_from_one_long_row,
+        softmax_of_huge_tensors,
+        refusals_name_their_cause,
+        router_is_one_launch_with_bounded_scratch
+    ]
+}
