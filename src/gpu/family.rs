@@ -52,8 +52,61 @@ pub static SOFTMAX_F64: Family = Family {
 pub static ROUTER: Family =
     Family { name: "router", files: &["shared/router.h"], variants: &["all"], dialects: BOTH };
 
+const DECODE: &str = "shared/matmul/decode.h";
+const OPERANDS: &str = "shared/matmul/operands.h";
+const TILE: &str = "shared/matmul/tile.h";
+const FLOAT_TILE: &str = "shared/matmul/float_tile.h";
+
+/// Products for a few tokens.
+pub static MATVEC: Family = Family {
+    name: "matvec",
+    files: &[DECODE, OPERANDS, "shared/matmul/matvec.h"],
+    variants: &["all"],
+    dialects: BOTH,
+};
+
+/// Grouping by expert, plain tiles and the weighted sum.
+pub static TILES: Family = Family {
+    name: "tiles",
+    files: &[
+        DECODE,
+        OPERANDS,
+        "shared/matmul/grouping.h",
+        TILE,
+        FLOAT_TILE,
+        "shared/matmul/plain_tile.h",
+    ],
+    variants: &["all"],
+    dialects: BOTH,
+};
+
+/// Tiles on tensor cores, by operand type. Before sm_80 it has no kernels.
+pub static MMA: Family = Family {
+    name: "mma",
+    files: &[
+        DECODE,
+        OPERANDS,
+        TILE,
+        "cuda/instructions.h",
+        "cuda/mma_tile.h",
+        "cuda/mma_half.h",
+        "cuda/mma_int8.h",
+    ],
+    variants: &["f16", "bf16", "int8"],
+    dialects: &[Dialect::Cuda],
+};
+
+/// Tiles on simdgroup matrices.
+pub static SIMDGROUP: Family = Family {
+    name: "simdgroup",
+    files: &[DECODE, OPERANDS, TILE, FLOAT_TILE, "metal/simdgroup_tile.h"],
+    variants: &["all"],
+    dialects: &[Dialect::Metal],
+};
+
 /// Every family.
-pub static FAMILIES: &[&Family] = &[&SOFTMAX, &SOFTMAX_F64, &ROUTER];
+pub static FAMILIES: &[&Family] =
+    &[&SOFTMAX, &SOFTMAX_F64, &ROUTER, &MATVEC, &TILES, &MMA, &SIMDGROUP];
 
 impl Family {
     /// Names one variant, uniquely among all families.

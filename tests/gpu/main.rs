@@ -1,12 +1,16 @@
 //! What only the GPU backends need tested. Their results are checked by `tests/table`.
 
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod chunks;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 #[path = "../emulator/mod.rs"]
 mod emulator;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod faults;
 #[cfg(feature = "cuda")]
 mod graph;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod instructions;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod paths;
 mod plans;
@@ -31,7 +35,11 @@ fn emulated(name: String, body: impl FnOnce() -> anyhow::Result<()> + Send + 'st
 fn main() {
     let mut trials = plans::trials();
     #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
-    trials.extend(faults::trials().into_iter().chain(paths::trials()));
+    trials.extend(
+        [faults::trials(), instructions::trials(), paths::trials(), chunks::trials()]
+            .into_iter()
+            .flatten(),
+    );
     for (format, tokens) in
         [(Format::Q4K, 1), (Format::Q4K, 300), (Format::BF16, 1), (Format::BF16, 300)]
     {

@@ -5,6 +5,7 @@
 //! start with arbitrary contents.
 
 pub(crate) mod args;
+mod matmul;
 mod router;
 mod softmax;
 mod target;
@@ -106,7 +107,8 @@ impl Plan {
         let plan: Result<Self> = match spec {
             Spec::Softmax(spec) => softmax::plan(spec, target),
             Spec::Router(spec) => router::plan(spec),
-            Spec::MulMatId(_) | Spec::Experts(_) => Err(candle_core::Error::msg("no GPU kernels")),
+            Spec::MulMatId(spec) => matmul::mul_mat_id(spec, target),
+            Spec::Experts(spec) => matmul::experts(spec, target),
         };
         match plan.and_then(|plan| plan.check(target).map(|()| plan)) {
             Ok(plan) => Ok(plan),

@@ -20,6 +20,8 @@ pub struct Target {
     pub multiprocessors: u32,
     /// The most shared memory that one block may have.
     pub max_shared_bytes: u32,
+    /// Larger batches run in chunks, each with about this much scratch memory.
+    pub max_scratch_bytes: usize,
     /// Prefer plain kernels to tuned ones.
     pub plain: bool,
 }
@@ -31,6 +33,7 @@ impl Target {
         compute_capability: 90,
         multiprocessors: 132,
         max_shared_bytes: 227 << 10,
+        max_scratch_bytes: 512 << 20,
         plain: false,
     };
     /// An NVIDIA T4, of the oldest generation that the kernels support.
@@ -46,6 +49,7 @@ impl Target {
         compute_capability: 0,
         multiprocessors: 32,
         max_shared_bytes: 32 << 10,
+        max_scratch_bytes: 256 << 20,
         plain: false,
     };
 

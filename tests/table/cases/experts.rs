@@ -141,7 +141,7 @@ impl Set {
         Ok(self.expected.forward(&values(xs)?, &weights, &ids, slots))
     }
 
-    fn check(&self, xs: &Tensor, routing: &Routing) -> Result<Tensor> {
+    pub fn check(&self, xs: &Tensor, routing: &Routing) -> Result<Tensor> {
         let run = || -> Result<Tensor> {
             let ys = self.actual.forward(xs, routing)?;
             compare::shape_and_type(&ys, xs.dims(), xs.dtype())?;

@@ -25,6 +25,7 @@ mod mul_mat_id;
 mod pytorch;
 mod router;
 mod softmax;
+mod tiles;
 
 use anyhow::{Context, Result};
 
@@ -39,13 +40,14 @@ pub struct Case {
     pub body: Box<Body>,
 }
 
-pub fn all() -> [(&'static str, Vec<Case>); 6] {
+pub fn all() -> [(&'static str, Vec<Case>); 7] {
     let areas = [
         ("softmax", softmax::cases()),
         ("router", router::cases()),
         ("mul_mat_id", mul_mat_id::cases()),
         ("experts", experts::cases()),
         ("layer", layer::cases()),
+        ("tiles", tiles::cases()),
         ("pytorch", pytorch::cases()),
     ];
     areas.map(|(area, lists)| (area, lists.into_iter().flatten().collect()))

@@ -56,7 +56,7 @@ fn expected(weights: &Matrices, xs: &Tensor, ids: &Tensor) -> Result<Vec<f64>> {
 }
 
 /// Checks `xs` and `ids`, which are on the backend, in calls of `batch` tokens.
-fn check_placed(
+pub fn check_placed(
     backend: &Backend,
     weights: &Weights,
     xs: &Tensor,
@@ -80,7 +80,7 @@ fn check_placed(
     })
 }
 
-fn check(backend: &Backend, weights: &Weights, xs: &Tensor, ids: &Tensor) -> Result<Tensor> {
+pub fn check(backend: &Backend, weights: &Weights, xs: &Tensor, ids: &Tensor) -> Result<Tensor> {
     check_placed(backend, weights, &backend.put(xs)?, &backend.put(ids)?, ids.dim(0)?)
 }
 

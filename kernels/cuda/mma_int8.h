@@ -1,0 +1,147 @@
+// Tiles for quantised weights, against activations rounded to 8 bits. One instruction multiplies
+// a group of a whole panel by 8 pairs, and its integer sums are then scaled into floats.
+//
+// Panels are staged as they are stored, 256 columns at a time, in two stages. Each warp decodes
+// two of them straight into operands: rows 2g and 2g + 1 stand for the instruction's rows g and
+// g + 8, so a warp's 8-byte loads cover 256 adjacent bytes.
+
+#if __CUDA_ARCH__ >= 800 && defined(VARIANT_int8)
+
+// 256 prepared activations are their codes, then for each group four floats: its scale, and the
+// sums of its rounded values, of their first half and of their second.
+enum : u32 { INT8_STEP = 256, STEP_GROUPS = INT8_STEP / GROUP_LEN, RECORD_BYTES = INT8_STEP + 16 * STEP_GROUPS };
+
+// A warp for each 256 entries of each row.
+KERNEL(prepare_int8, 128, 8, PrepareArgs, IN(1, u8, xs), OUT(2, u8, prepared)) {
+    const Thread t = THIS_THREAD;
+    const u32 steps = (args.k + INT8_STEP - 1) / INT8_STEP, index = t.block_x * t.warps + t.warp;
+    const u32 row = index / steps, step = index % steps;
+    if (row >= args.rows) return;
+    const u64 start = input_start(args.xs, row / args.used, row % args.used);
+    const Floats<8> values = load_input(args, xs, start, step * INT8_STEP + 8 * t.lane);
+    u32 largest = largest_bits(values, 0);
+    UNROLL for (u32 mask = 1; mask < 4; mask *= 2) largest = greater(largest, shuffle_xor(largest, mask));
+    const Words<2> codes = round_to_bytes(values, bits_to_float(largest));
+    i32 sum = dp4a(0x01010101u, codes.at[0], dp4a(0x01010101u, codes.at[1], 0));
+    sum += shuffle_xor(sum, 1);
+    const i32 other = shuffle_xor(sum, 2);
+
+    u8* record = prepared + row * args.stride + step * RECORD_BYTES;
+    ((Words<2>*)record)[t.lane] = codes;
+    const float scale = bits_to_float(largest) * (1.0f / 127.0f);
+    const Floats<4> terms = {{scale, scale * float(sum + other), scale * float(sum), scale * float(other)}};
+    if (t.lane % 4 == 0) store_four(record + INT8_STEP, DTYPE_F32, t.lane, terms, 4);
+}
+
+// Adds the products of half `h` of a group, or of both if `h` is 2, for one panel and 8 pairs.
+// `terms` are those of the lane's two pairs.
+template <int h>
+FN void add_products(float (&sums)[4], const Group<2, 1>& group, u32 b0, u32 b1, const Words<4> (&terms)[2]) {
+    // Sums start at the bits of 1.5 * 2^23, so that a subtraction converts them: they stay under 2^22.
+    const i32 origin = 0x4b400000;
+    i32 products[4] = {origin, origin, origin, origin};
+    const u32 a[4] = {h == 1 ? 0 : group.codes[0][0][0], h == 1 ? 0 : group.codes[0][0][1],
+                      h == 0 ? 0 : group.codes[1][0][0], h == 0 ? 0 : group.codes[1][0][1]};
+    mma_int8(products, a, b0, b1);
+    UNROLL for (int i = 0; i < 4; i++) {
+        const float product = (bits_to_float(products[i]) - bits_to_float(origin)) * bits_to_float(terms[i % 2].at[0]);
+        const float total = bits_to_float(terms[i % 2].at[h == 2 ? 1 : 2 + h]);
+        sums[i] = fma32(group.scale[h % 2][i / 2], product, fma32(group.offset[h % 2][i / 2], total, sums[i]));
+    }
+}
+
+// Adds group `index` of a stage, for the runs of 16 pairs that the tile has.
+template <int HEIGHT, bool SPLIT>
+FN void add_group(float (&sums)[2][HEIGHT / 8][4], const Group<2, 1> (&groups)[2], const u8* inputs, u32 index,
+                  u32 count, u32 lane) {
+    UNROLL for (u32 first = 0; first < HEIGHT; first += 16) {
+        if (first >= count) continue;
+        u32 codes[4];
+        load_matrices(codes, inputs + pairs_operand(first, RECORD_BYTES, 2 * index, lane));
+        UNROLL for (u32 run = 0; run < 2; run++) {
+            Words<4> terms[2];
+            UNROLL for (u32 i = 0; i < 2; i++) {
+                const u32 pair = first + 8 * run + 2 * (lane % 4) + i;
+                terms[i] = *(const Words<4>*)(inputs + swizzled(pair, RECORD_BYTES, INT8_STEP / 16 + index));
+            }
+            UNROLL for (u32 p = 0; p < 2; p++) {
+                float(&target)[4] = sums[p][first / 8 + run];
+                if (SPLIT) {
+                    add_products<0>(target, groups[p], codes[2 * run], codes[2 * run + 1], terms);
+                    add_products<1>(target, groups[p], codes[2 * run], codes[2 * run + 1], terms);
+                } else {
+                    add_products<2>(target, groups[p], codes[2 * run], codes[2 * run + 1], terms);
+                }
+            }
+        }
+    }
+}
+
+template <int HEIGHT> FN void multiply_int8(const TileArgs& args, Thread t, Tile tile, const u8* xs) {
+    // A stage holds the pairs' records, then eight panels. Both parts of a pass have one format.
+    const DeviceMatrices& m = args.pass.parts[0];
+    const u32 format = m.format, block_bytes = m.block_bytes, all_groups = m.k / GROUP_LEN;
+    const u32 group_bytes = PANEL_ROWS * block_bytes / (has_long_blocks(format) ? STEP_GROUPS : 1);
+    const u32 panel_bytes = STEP_GROUPS * group_bytes, stage_bytes = HEIGHT * RECORD_BYTES + 8 * panel_bytes;
+    const u32 steps = (all_groups + STEP_GROUPS - 1) / STEP_GROUPS;
+    const u32 own_panels = HEIGHT * RECORD_BYTES + 2 * t.warp * panel_bytes;
+    const u8* panels[2];
+    UNROLL for (u32 p = 0; p < 2; p++) {
+        const TileRow source = tile_row<MMA_WIDTH>(args, tile, PANEL_ROWS * (2 * t.warp + p));
+        panels[p] = find_row(args.pass.parts[source.part], source.data, tile.expert, source.row);
+    }
+
+    const auto request = [&](u32 step) {
+        if (step >= steps) return;
+        u8* stage = tile.memory + step % 2 * stage_bytes;
+        const u32 bytes = lesser(all_groups - step * STEP_GROUPS, u32(STEP_GROUPS)) * group_bytes;
+        for (u32 offset = 16 * t.lane; offset < bytes; offset += 16 * WARP) {
+            UNROLL for (u32 p = 0; p < 2; p++) {
+                copy_async(stage + own_panels + p * panel_bytes + offset, panels[p] + u64(step) * panel_bytes + offset, true);
+            }
+        }
+        for (u32 first = 0; first < tile.count; first += 16) {
+            const u32 pair = first + t.index / 8;
+            const u8* record = xs + 4 * tile.pairs[pair].start + u64(step) * RECORD_BYTES;
+            UNROLL for (u32 i = 0; i < RECORD_BYTES / 128; i++) {
+                const u32 chunk = 8 * i + t.index % 8;
+                copy_async(stage + swizzled(pair, RECORD_BYTES, chunk), record + 16 * chunk, true);
+            }
+        }
+        commit_copies();
+    };
+
+    float sums[2][HEIGHT / 8][4] = {};
+    request(0);
+    NO_UNROLL for (u32 step = 0; step < steps; step++) {
+        wait_for_copies<0>();
+        // Also frees the last step's stage, which the next request fills.
+        block_barrier();
+        request(step + 1);
+        const u8* stage = tile.memory + step % 2 * stage_bytes;
+        const u32 count = lesser(all_groups - step * STEP_GROUPS, u32(STEP_GROUPS));
+        NO_UNROLL for (u32 index = 0; index < count; index++) {
+            Group<2, 1> groups[2];
+            UNROLL for (u32 p = 0; p < 2; p++) {
+                groups[p] = decode<2, 1>(format, block_bytes, stage + own_panels + p * panel_bytes, index, 2 * (t.lane / 4), t.lane % 4);
+            }
+            if (has_split_scales(format)) add_group<HEIGHT, true>(sums, groups, stage, index, tile.count, t.lane);
+            else add_group<HEIGHT, false>(sums, groups, stage, index, tile.count, t.lane);
+        }
+    }
+    block_barrier();
+    float* out = (float*)tile.memory + 2 * (t.lane % 4) * sums_stride<MMA_WIDTH>() + 2 * PANEL_ROWS * t.warp + 2 * (t.lane / 4);
+    UNROLL for (u32 p = 0; p < 2; p++) {
+        UNROLL for (u32 run = 0; run < HEIGHT / 8; run++) {
+            UNROLL for (u32 i = 0; i < 4; i++) {
+                out[(8 * run + i % 2) * sums_stride<MMA_WIDTH>() + PANEL_ROWS * p + i / 2] = sums[p][run][i];
+            }
+        }
+    }
+}
+
+TILE_KERNEL(tile_int8_16, MMA_WIDTH, 4, multiply_int8<16>)
+TILE_KERNEL(tile_int8_32, MMA_WIDTH, 3, multiply_int8<32>)
+TILE_KERNEL(tile_int8_64, MMA_WIDTH, 2, multiply_int8<64>)
+
+#endif

@@ -1,0 +1,225 @@
+//! Plans at sizes that the emulator cannot run.
+
+use candle_core::DType;
+
+use super::super::{Buffer, Launch, Plan, Target};
+use crate::format::{Format, panel::PANEL_ROWS};
+use crate::spec::{Activation, ExpertsSpec, Matrices, Mlp, MulMatIdSpec, Rows, Shared, Spec};
+
+const EXPERTS: usize = 128;
+const SLOTS: usize = 8;
+const HIDDEN: usize = 2048;
+const WIDTH: usize = 768;
+
+/// Of the cards with tensor-core tiles, those with the least shared memory.
+const RTX_3090: Target =
+    Target { compute_capability: 86, max_shared_bytes: 99 << 10, ..Target::H100 };
+const TARGETS: [Target; 4] = [Target::H100, RTX_3090, Target::T4, Target::APPLE];
+
+fn rows(dtype: DType, count: usize, len: usize) -> Rows {
+    Rows { buffer: 0, dtype, offset: 0, axes: vec![(count, len)], step: 1 }
+}
+
+fn matrices(format: Format, experts: usize, n: usize, k: usize) -> Matrices {
+    let (row_stride, count) = match format.dtype() {
+        Some(_) => (k, n),
+        None => (PANEL_ROWS * format.row_bytes(k), n.div_ceil(PANEL_ROWS)),
+    };
+    let (scale, bias, expert_stride) = (None, None, count * row_stride);
+    Matrices {
+        format,
+        experts,
+        n,
+        k,
+        buffer: 1,
+        offset: 0,
+        expert_stride,
+        row_stride,
+        scale,
+        bias,
+        exact: false,
+    }
+}
+
+fn mlp(format: Format, experts: usize) -> Mlp {
+    let (up, down) =
+        (matrices(format, experts, WIDTH, HIDDEN), matrices(format, experts, HIDDEN, WIDTH));
+    Mlp { gate: Some(up.clone()), up, down, activation: Activation::Silu }
+}
+
+fn layer(format: Format, tokens: usize) -> ExpertsSpec {
+    ExpertsSpec {
+        routed: mlp(format, EXPERTS),
+        shared: None,
+        first_id: 0,
+        weigh_input: false,
+        tokens,
+        slots: SLOTS,
+        xs: rows(DType::BF16, tokens, HIDDEN),
+        ids: rows(DType::U32, tokens, SLOTS),
+        weights: rows(DType::F32, tokens, SLOTS),
+    }
+}
+
+fn with_shared(spec: ExpertsSpec) -> ExpertsSpec {
+    let logits = Some(rows(DType::F32, spec.tokens, 1));
+    ExpertsSpec { shared: Some(Shared { mlp: mlp(spec.routed.up.format, 1), logits }), ..spec }
+}
+
+fn product(weights: Matrices, tokens: usize, slots: usize) -> MulMatIdSpec {
+    let (xs, ids) = (rows(DType::F32, tokens, weights.k), Some(rows(DType::U32, tokens, slots)));
+    MulMatIdSpec { weights, tokens, slots, inputs: 1, xs, ids, out_dtype: DType::F32 }
+}
+
+/// `Plan::new` checks every grid and every block's shared memory against the target's limits.
+fn plan_layer(spec: ExpertsSpec, target: &Target) -> Plan {
+    Plan::new("test", &Spec::Experts(Box::new(spec)), target).unwrap()
+}
+
+fn plan_product(spec: MulMatIdSpec, target: &Target) -> candle_core::Result<Plan> {
+    Plan::new("test", &Spec::MulMatId(spec), target)
+}
+
+fn names(plan: &Plan) -> Vec<&str> {
+    plan.launches.iter().map(|launch| launch.kernel.name.as_str()).collect()
+}
+
+/// The `index`th 64-bit word of a launch's arguments.
+fn word(launch: &Launch, index: usize) -> usize {
+    bytemuck::pod_read_unaligned::<u64>(&launch.args.bytes[8 * index..][..8]) as usize
+}
+
+#[test]
+fn one_token_takes_two_launches_that_fill_an_h100() {
+    for format in Format::all() {
+        for spec in [layer(format, 1), with_shared(layer(format, 1))] {
+            let plan = plan_layer(spec, &Target::H100);
+            let expected = match format.dtype() {
+                Some(_) => ["matvec_dense", "matvec_sum_dense"],
+                None => ["matvec_any", "matvec_sum_any"],
+            };
+            assert_eq!(names(&plan), expected);
+            for launch in &plan.launches {
+                assert!(launch.grid[0] >= Target::H100.multiprocessors as usize, "{launch:?}");
+            }
+        }
+    }
+}
+
+/// With the router's one launch and a shared expert's gate, a layer has five.
+#[test]
+fn a_gate_projection_for_one_token_takes_one_launch() {
+    for target in &TARGETS {
+        let spec =
+            MulMatIdSpec { ids: None, ..product(matrices(Format::F32, 1, EXPERTS, HIDDEN), 1, 1) };
+        assert_eq!(names(&plan_product(spec, target).unwrap()), ["matvec_dense"]);
+    }
+}
+
+#[test]
+fn tuned_tiles_are_the_default() {
+    let launches =
+        |format, tokens, target| names(&plan_layer(layer(format, tokens), target)).join(" ");
+    assert_eq!(
+        launches(Format::BF16, 4096, &Target::H100),
+        "group_pairs tile_half_128 tile_half_128 sum_slots"
+    );
+    assert_eq!(
+        launches(Format::Q4K, 512, &Target::H100),
+        "group_pairs prepare_int8 tile_int8_32 prepare_int8 tile_int8_32 sum_slots"
+    );
+    assert_eq!(
+        launches(Format::F16, 1024, &Target::H100),
+        "group_pairs prepare_half tile_half_64 prepare_half tile_half_64 sum_slots"
+    );
+    assert_eq!(
+        launches(Format::Q4K, 512, &Target::APPLE),
+        "group_pairs tile_simdgroup tile_simdgroup sum_slots"
+    );
+}
+
+#[test]
+fn plain_tiles_serve_old_cards_exact_activations_and_those_who_ask() {
+    let plain = ["group_pairs", "tile_plain", "tile_plain", "sum_slots"];
+    for format in Format::all() {
+        assert_eq!(names(&plan_layer(layer(format, 512), &Target::T4)), plain);
+        for target in TARGETS.map(|target| Target { plain: true, ..target }) {
+            for tokens in [1, 512] {
+                assert_eq!(names(&plan_layer(layer(format, tokens), &target)), plain);
+            }
+        }
+        let exact = Matrices { exact: true, ..matrices(format, EXPERTS, WIDTH, HIDDEN) };
+        assert_eq!(
+            names(&plan_product(product(exact, 512, SLOTS), &Target::H100).unwrap()),
+            plain[..2]
+        );
+    }
+}
+
+#[test]
+fn tile_height_follows_the_tokens_that_an_expert_gets() {
+    for (format, tokens, tile) in [
+        (Format::Q4K, 9, "tile_int8_16"),
+        (Format::Q4K, 257, "tile_int8_32"),
+        (Format::Q4K, 513, "tile_int8_64"),
+        // Two stages of 64 pairs and these larger blocks would not fit.
+        (Format::Q8_0, 4096, "tile_int8_32"),
+        (Format::BF16, 9, "tile_half_32"),
+        (Format::BF16, 513, "tile_half_64"),
+        (Format::BF16, 1025, "tile_half_128"),
+    ] {
+        let spec = product(matrices(format, EXPERTS, WIDTH, HIDDEN), tokens, SLOTS);
+        assert_eq!(names(&plan_product(spec, &Target::H100).unwrap()).last(), Some(&tile));
+    }
+}
+
+#[test]
+fn a_grid_covers_the_worst_ids_and_little_more() {
+    let plan = plan_layer(layer(Format::BF16, 4096), &Target::H100);
+    let tiles = 4096 * SLOTS / 128 + EXPERTS + 1;
+    let blocks: Vec<_> = plan.launches.iter().map(|launch| launch.grid[0]).collect();
+    assert_eq!(blocks, [EXPERTS + 1, tiles * WIDTH / 64, tiles * HIDDEN / 128, 4096]);
+}
+
+#[test]
+fn large_batches_keep_to_every_limit_and_to_bounded_scratch() {
+    for (target, format) in TARGETS.iter().flat_map(|t| Format::all().map(move |f| (t, f))) {
+        for tokens in [8192, 200_001] {
+            let plan = plan_layer(with_shared(layer(format, tokens)), target);
+            let scratch: usize = plan.scratch.iter().sum();
+            // Only the tables' entry for each expert is outside the budget.
+            assert!(
+                scratch <= target.max_scratch_bytes + 3 * 16 * (EXPERTS + 1),
+                "{format}: {scratch}"
+            );
+            let sums = plan.launches.iter().filter(|launch| launch.kernel.name == "sum_slots");
+            assert_eq!(sums.map(|launch| launch.grid[0]).sum::<usize>(), tokens);
+        }
+    }
+}
+
+#[test]
+fn offsets_past_4_gib_arrive_whole() {
+    for format in [Format::BF16, Format::Q4K] {
+        let unit = format.dtype().map_or(1, |dtype| dtype.size_in_bytes());
+        let whole = matrices(format, 4, 1 << 17, 1 << 16);
+        let weights = Matrices { offset: whole.expert_stride, experts: 3, ..whole };
+        let stride = weights.expert_stride * unit;
+        assert!(stride > 1 << 32);
+        for (target, tokens) in TARGETS.iter().flat_map(|target| [(target, 1), (target, 100_000)]) {
+            let plan = plan_product(product(weights.clone(), tokens, 2), target).unwrap();
+            let last = plan.launches.last().unwrap();
+            assert_eq!(last.bindings.last().unwrap().buffer(), Buffer::Output(0));
+            assert_eq!([word(last, 0), word(last, 1)], [stride; 2]);
+        }
+    }
+}
+
+#[test]
+fn sizes_that_kernels_cannot_count_are_refused() {
+    let refusal = |spec| plan_product(spec, &Target::H100).unwrap_err().to_string();
+    let long_rows = product(matrices(Format::F16, 1, 1, 1 << 31), 1, 1);
+    assert!(refusal(long_rows).contains("at most 2^30"));
+    let many_tokens = product(matrices(Format::F16, 1, 1, 8), 1 << 50, 1);
+    assert!(refusal(many_tokens).contains("too large"));
+}

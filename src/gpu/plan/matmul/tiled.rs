@@ -1,0 +1,360 @@
+//! Many tokens: pairs are grouped by expert on the device, then multiplied in tiles.
+//!
+//! No count is read back: a grid covers the most tiles that any ids could give. Tokens go in
+//! chunks that reuse the same scratch buffers.
+
+use candle_core::{DType, Result, bail};
+
+use super::mlps;
+use super::operands::{Gate, Inputs, Pass, Picks, Product, Route, Sink, Source, matrix_bindings};
+use super::tiles::{INT8_RECORD_BYTES, INT8_STEP, Tiles};
+use crate::gpu::family::{MMA, TILES};
+use crate::gpu::plan::args::{DeviceRows, device_struct, dtype_code};
+use crate::gpu::plan::{Args, Binding, Buffer, Kernel, Launch, Plan, Target, WARP};
+use crate::spec::{ExpertsSpec, Matrices, Mlp, MulMatIdSpec};
+
+/// Bounds a chunk's grids, and the ids that each block of the grouping kernel reads.
+const MAX_CHUNK_PAIRS: usize = 1 << 18;
+/// More than any output that fits a GPU needs; a broadcast input can ask for more.
+const MAX_CHUNKS: usize = 1 << 16;
+/// In the tile kernels, and in those that prepare their input.
+const THREADS: u32 = 4 * WARP;
+const FLOAT: usize = size_of::<f32>();
+
+device_struct! {
+    struct GroupArgs {
+        picks: Picks,
+        pairs: u32,
+        height: u32,
+        tiles: u32,
+        unused: u32,
+    }
+}
+
+device_struct! {
+    struct PrepareArgs {
+        xs: Inputs,
+        stride: u64,
+        factor_offset: u64,
+        rows: u32,
+        used: u32,
+        k: u32,
+        unused: u32,
+    }
+}
+
+device_struct! {
+    struct TileArgs {
+        pass: Pass,
+        picks: Picks,
+        xs: Inputs,
+        factor_offset: u64,
+        pairs: u32,
+        height: u32,
+        tiles: u32,
+        has_factors: u32,
+    }
+}
+
+device_struct! {
+    struct SumArgs {
+        picks: Picks,
+        logits: DeviceRows,
+        shared_offset: u64,
+        stride: u64,
+        has_shared: u32,
+        width: u32,
+        out_dtype: u32,
+        unused: u32,
+    }
+}
+
+pub(super) fn mul_mat_id(
+    plan: &mut Plan,
+    spec: &MulMatIdSpec,
+    out: Buffer,
+    target: &Target,
+) -> Result<()> {
+    let (route, m) = (Route::of_product(spec), &spec.weights);
+    let token_bytes =
+        spec.inputs.min(spec.slots) * prepared_bytes(m, target) + spec.slots * GROUPING_BYTES;
+    for (first_token, tokens) in chunks(route, token_bytes, target)? {
+        let offset = first_token * spec.slots * m.n;
+        let sink = Sink { buffer: out, dtype: spec.out_dtype, offset, stride: m.n };
+        let xs = Source::operand(&spec.xs, first_token, spec.inputs);
+        let route = Route { first_token, tokens, ..route };
+        Chunk::new(plan, target).multiply(Product::linear(m), route, &xs, sink)?;
+    }
+    Ok(())
+}
+
+pub(super) fn experts(
+    plan: &mut Plan,
+    spec: &ExpertsSpec,
+    out: Buffer,
+    target: &Target,
+) -> Result<()> {
+    let (routes, width) = (Route::of_experts(spec), spec.routed.down.n);
+    let stride = width.next_multiple_of(4);
+    let token_bytes = mlps(spec).fold(0usize, |bytes, (mlp, slots)| {
+        let input: usize =
+            mlp.gate.iter().chain([&mlp.up]).map(|m| prepared_bytes(m, target)).sum();
+        let floats = mlp.up.n.next_multiple_of(8) + stride;
+        let pair = floats * FLOAT + prepared_bytes(&mlp.down, target) + 3 * GROUPING_BYTES;
+        bytes.saturating_add(slots.saturating_mul(pair)).saturating_add(input)
+    });
+    if isize::try_from(token_bytes).is_err() {
+        bail!("the call is too large for this GPU: one token's scratch memory overflows")
+    }
+    for (first_token, tokens) in chunks(routes[0], token_bytes, target)? {
+        let [inward, outward] = routes.map(|route| Route { first_token, tokens, ..route });
+        let xs = Source::operand(&spec.xs, first_token, 1);
+        let mut chunk = Chunk::new(plan, target);
+        let rows = tokens * mlps(spec).map(|(_, slots)| slots).sum::<usize>();
+        let buffer = chunk.scratch(rows * stride * FLOAT);
+        let routed = Sink { buffer, dtype: DType::F32, offset: 0, stride };
+        let shared = Sink { offset: inward.pairs() * stride, ..routed };
+        chunk.mlp(&spec.routed, inward, &xs, routed)?;
+        if let Some(expert) = &spec.shared {
+            chunk.mlp(&expert.mlp, inward.shared(), &xs, shared)?;
+        }
+        plan.push(sum_slots(spec, outward, shared, out)?);
+    }
+    Ok(())
+}
+
+/// A pair's place in the order, and its share of the table of tiles.
+const GROUPING_BYTES: usize = 5;
+
+/// The most scratch that one row of input takes on its way to `m`.
+fn prepared_bytes(m: &Matrices, target: &Target) -> usize {
+    Form::for_tiles(Tiles::for_matrices(m, target)).map_or(0, |form| form.row_bytes(m.k) + FLOAT)
+}
+
+/// The first token and the length of each chunk, as even as can be.
+fn chunks(route: Route, token_bytes: usize, target: &Target) -> Result<Vec<(usize, usize)>> {
+    let fit = target.max_scratch_bytes / token_bytes.max(1);
+    let count = route.tokens.div_ceil(fit.min(MAX_CHUNK_PAIRS / route.slots.max(1)).max(1));
+    if count > MAX_CHUNKS {
+        bail!(
+            "the call is too large for this GPU: {} tokens of {} slots",
+            route.tokens,
+            route.slots
+        )
+    }
+    let len = route.tokens.div_ceil(count);
+    Ok((0..route.tokens).step_by(len).map(|first| (first, len.min(route.tokens - first))).collect())
+}
+
+/// The weighted sum of the routed products, which start `shared`'s buffer, and the shared ones.
+fn sum_slots(spec: &ExpertsSpec, route: Route, shared: Sink, out: Buffer) -> Result<Launch> {
+    let logits = spec.shared.as_ref().and_then(|shared| shared.logits.as_ref());
+    let width = spec.routed.down.n;
+    let threads = width.div_ceil(4).next_multiple_of(WARP as usize).min(256);
+    Ok(Launch {
+        kernel: Kernel::new(&TILES, "all", "sum_slots"),
+        grid: [route.tokens, width.div_ceil(4 * threads), 1],
+        threads: threads as u32,
+        shared_bytes: 0,
+        args: Args::new(&SumArgs {
+            picks: route.picks()?,
+            logits: DeviceRows::optional(logits)?,
+            shared_offset: shared.offset as u64,
+            stride: shared.stride as u64,
+            has_shared: spec.shared.is_some().into(),
+            width: width as u32,
+            out_dtype: dtype_code(spec.xs.dtype),
+            unused: 0,
+        }),
+        bindings: vec![
+            Binding::Read(shared.buffer),
+            Binding::optional(route.ids),
+            Binding::optional(route.weights),
+            Binding::optional(logits),
+            Binding::Write(out),
+        ],
+    })
+}
+
+/// How tensor cores take activations.
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    Half(DType),
+    Int8,
+}
+
+impl Form {
+    fn for_tiles(tiles: Tiles) -> Option<Self> {
+        match tiles {
+            Tiles::Plain | Tiles::Simdgroup => None,
+            Tiles::Half(dtype) => Some(Self::Half(dtype)),
+            Tiles::Int8(_) => Some(Self::Int8),
+        }
+    }
+
+    fn row_bytes(self, k: usize) -> usize {
+        match self {
+            Self::Half(_) => 2 * k,
+            Self::Int8 => k.div_ceil(INT8_STEP) * INT8_RECORD_BYTES,
+        }
+    }
+}
+
+/// Activations as a tile kernel reads them.
+#[derive(Clone)]
+struct Prepared {
+    source: Source,
+    /// The first of the floats in the same buffer that scale its rows.
+    factor_offset: Option<usize>,
+}
+
+/// Plans one run of tokens. Its products share groupings and prepared inputs where they can.
+struct Chunk<'a> {
+    plan: &'a mut Plan,
+    target: &'a Target,
+    scratch_taken: usize,
+    /// By tile height.
+    groupings: Vec<(usize, Buffer)>,
+    prepared: Vec<(Source, Form, Prepared)>,
+}
+
+impl<'a> Chunk<'a> {
+    fn new(plan: &'a mut Plan, target: &'a Target) -> Self {
+        Self { plan, target, scratch_taken: 0, groupings: Vec::new(), prepared: Vec::new() }
+    }
+
+    /// The next of the buffers that all chunks share.
+    fn scratch(&mut self, bytes: usize) -> Buffer {
+        let index = self.scratch_taken;
+        self.scratch_taken += 1;
+        let Some(size) = self.plan.scratch.get_mut(index) else { return self.plan.scratch(bytes) };
+        *size = bytes.max(*size);
+        Buffer::Scratch(index)
+    }
+
+    fn mlp(&mut self, mlp: &Mlp, route: Route, xs: &Source, out: Sink) -> Result<()> {
+        let target = self.target;
+        let tiles = |m| Tiles::for_matrices(m, target);
+        let own_launch = mlp.gate.as_ref().filter(|gate| tiles(gate) != tiles(&mlp.up));
+        // If down would round its input to BF16, the first pass may as well.
+        let rounds = own_launch.is_none() && tiles(&mlp.down) == Tiles::Half(DType::BF16);
+        let dtype = if rounds { DType::BF16 } else { DType::F32 };
+        let stride = mlp.up.n.next_multiple_of(8);
+        let buffer = self.scratch(route.pairs() * stride * dtype.size_in_bytes());
+        let hidden = Sink { buffer, dtype, offset: 0, stride };
+
+        let mut product = Product::hidden(mlp);
+        if let Some(gate) = own_launch {
+            self.multiply(Product::linear(gate), route, xs, hidden)?;
+            product.gate = Gate::InOutput;
+        }
+        self.multiply(product, route, xs, hidden)?;
+        let hidden = hidden.source(route.tokens, route.slots);
+        self.multiply(Product::linear(&mlp.down), Route { weights: None, ..route }, &hidden, out)
+    }
+
+    fn multiply(&mut self, product: Product, route: Route, xs: &Source, out: Sink) -> Result<()> {
+        let (pairs, parts) = (route.pairs(), product.parts());
+        if pairs == 0 || product.matrices.n == 0 {
+            return Ok(());
+        }
+        let kind = Tiles::for_matrices(product.matrices, self.target);
+        let height = kind.height(pairs, route.experts, self.target);
+        let (groups, tiles) = self.group(route, height)?;
+        let xs = self.prepare(xs, route, kind, product.matrices.k)?;
+        let pass = product.pass(out, kind.width() / parts.iter().flatten().count());
+
+        let mut bindings = vec![
+            Binding::Read(groups),
+            Binding::Read(xs.source.buffer),
+            Binding::optional(route.weights),
+        ];
+        bindings.extend(parts.into_iter().flat_map(matrix_bindings));
+        bindings.push(Binding::Write(out.buffer));
+        self.plan.push(Launch {
+            kernel: kind.kernel(height),
+            grid: [tiles * pass.row_blocks as usize, 1, 1],
+            threads: THREADS,
+            shared_bytes: kind.shared_bytes(height) as u32,
+            args: Args::new(&TileArgs {
+                pass,
+                picks: route.picks()?,
+                xs: xs.source.inputs()?,
+                factor_offset: xs.factor_offset.unwrap_or(0) as u64,
+                pairs: pairs as u32,
+                height: height as u32,
+                tiles: tiles as u32,
+                has_factors: xs.factor_offset.is_some().into(),
+            }),
+            bindings,
+        });
+        Ok(())
+    }
+
+    /// The table of tiles of `height` pairs, and its length. A chunk has only one set of ids.
+    fn group(&mut self, route: Route, height: usize) -> Result<(Buffer, usize)> {
+        let pairs = route.pairs();
+        let Some(ids) = route.ids else { return Ok((Buffer::Absent, pairs.div_ceil(height))) };
+        let tiles = pairs / height + route.experts + 1;
+        if let Some(&(_, groups)) = self.groupings.iter().find(|grouping| grouping.0 == height) {
+            return Ok((groups, tiles));
+        }
+        let groups = self.scratch((4 * tiles + pairs) * size_of::<u32>());
+        let warps = pairs.div_ceil(4 * WARP as usize).min(16) as u32;
+        self.plan.push(Launch {
+            kernel: Kernel::new(&TILES, "all", "group_pairs"),
+            grid: [route.experts + 1, 1, 1],
+            threads: warps * WARP,
+            shared_bytes: 2 * warps * size_of::<u32>() as u32,
+            args: Args::new(&GroupArgs {
+                picks: route.picks()?,
+                pairs: pairs as u32,
+                height: height as u32,
+                tiles: tiles as u32,
+                unused: 0,
+            }),
+            bindings: vec![Binding::rows(ids), Binding::Write(groups)],
+        });
+        self.groupings.push((height, groups));
+        Ok((groups, tiles))
+    }
+
+    /// `xs` in the form that `kind` reads. A row is converted once, however many slots take it.
+    fn prepare(&mut self, xs: &Source, route: Route, kind: Tiles, k: usize) -> Result<Prepared> {
+        let ready = |form: &Form| *form == Form::Half(xs.rows.dtype) && xs.rows.is_aligned(16);
+        let Some(form) = Form::for_tiles(kind).filter(|form| !ready(form)) else {
+            return Ok(Prepared { source: xs.clone(), factor_offset: None });
+        };
+        if let Some(done) = self.prepared.iter().find(|done| done.0 == *xs && done.1 == form) {
+            return Ok(done.2.clone());
+        }
+        let used = xs.per_token.min(route.slots);
+        let (rows, row_bytes) = (route.tokens * used, form.row_bytes(k));
+        let (variant, name, dtype, warps) = match form {
+            Form::Half(dtype) => (dtype.as_str(), "prepare_half", dtype, rows),
+            Form::Int8 => ("int8", "prepare_int8", DType::F32, rows * k.div_ceil(INT8_STEP)),
+        };
+        let factor_offset = (dtype == DType::F16).then_some(rows * row_bytes / FLOAT);
+        let buffer = self.scratch(rows * (row_bytes + factor_offset.map_or(0, |_| FLOAT)));
+        self.plan.push(Launch {
+            kernel: Kernel::new(&MMA, variant, name),
+            grid: [warps.div_ceil((THREADS / WARP) as usize), 1, 1],
+            threads: THREADS,
+            shared_bytes: 0,
+            args: Args::new(&PrepareArgs {
+                xs: xs.inputs()?,
+                stride: row_bytes as u64,
+                factor_offset: factor_offset.unwrap_or(0) as u64,
+                rows: rows as u32,
+                used: used as u32,
+                k: k as u32,
+                unused: 0,
+            }),
+            bindings: vec![Binding::Read(xs.buffer), Binding::Write(buffer)],
+        });
+        let sink = Sink { buffer, dtype, offset: 0, stride: row_bytes / dtype.size_in_bytes() };
+        let prepared = Prepared { source: sink.source(route.tokens, used), factor_offset };
+        self.prepared.push((xs.clone(), form, prepared.clone()));
+        Ok(prepared)
+    }
+}

@@ -1,0 +1,185 @@
+//! Shapes that reach each tiled GPU kernel and its edges. Dense rows here are a multiple of 8
+//! long, as tensor cores need.
+
+use anyhow::{Context, Result, ensure};
+use candle_core::DType::{BF16, F16, F32, I32, U32};
+use candle_core::Tensor;
+use candle_moe_ops::{Activation, Format, MoeConfig, MoeLayer};
+use candle_nn::VarBuilder;
+
+use super::Case;
+use super::experts::{ACTIVATIONS, Kind, Plan};
+use super::mul_mat_id::{check, check_placed};
+use crate::backend::Backend;
+use crate::compare::{nmse, values};
+use crate::formats::{FORMATS, block_len};
+use crate::inputs::{ACTIVATION_TYPES, INF, NAN, Random, VIEWS, tensor};
+use crate::reference;
+
+const HALVES: [Format; 2] = [Format::F16, Format::BF16];
+/// For each kind of tile; Q2_K has a scale for each 16 weights.
+const KINDS: [Format; 5] = [Format::F32, Format::F16, Format::BF16, Format::Q4_1, Format::Q2K];
+
+pub fn cases() -> Vec<Vec<Case>> {
+    vec![
+        cases![Nothing, FORMATS; stages_wrap_around],
+        cases![Nothing, KINDS; full_and_partial_tiles, fused_tiles, inputs_in_every_layout],
+        cases![Nothing, HALVES; activations_of_every_size, non_finite_rows],
+        cases![Nothing, [Format::F32, Format::F16, Format::BF16]; weights_on_the_input],
+        cases![Nothing; gate_up_and_down_of_different_kinds],
+    ]
+}
+
+/// More steps than stages, and a partial last step where the format allows one.
+fn stages_wrap_around(backend: &Backend, format: Format) -> Result<()> {
+    let k = match block_len(format) {
+        1 => 328,
+        32 => 608,
+        _ => 768,
+    };
+    let mut random = Random::new(1);
+    let weights = random.weights(format, (1, 131, k))?;
+    check(backend, &weights, &random.normal(&[19, k], 1.0, F32)?, &random.ids(&[19, 1], 1, U32)?)?;
+    Ok(())
+}
+
+/// Experts whose average gives each tile height, and who get one pair more or less than a tile,
+/// exactly two, one pair, and none. Three pairs have no expert.
+fn full_and_partial_tiles(backend: &Backend, format: Format) -> Result<()> {
+    let (mut random, k) = (Random::new(2), block_len(format).max(96));
+    let weights = random.weights(format, (5, 130, k))?.scaled(&mut random)?.biased(&mut random)?;
+    for height in [16, 32, 64, 128] {
+        let counts = [3, height - 1, 0, 2 * height, 1, height + 1];
+        let sorted: Vec<_> =
+            (-1..).zip(counts).flat_map(|(id, count)| vec![f64::from(id); count]).collect();
+        let tokens = sorted.len();
+        let ids: Vec<_> = (0..tokens).map(|token| sorted[token * 7 % tokens]).collect();
+        let xs = random.normal(&[tokens, k], 1.0, F32)?;
+        check(backend, &weights, &xs, &tensor(&ids, (tokens, 1), I32)?)?;
+    }
+    Ok(())
+}
+
+/// Gate and up in one tile at each height, and up alone, with inputs in the weights' own type.
+fn fused_tiles(backend: &Backend, format: Format) -> Result<()> {
+    let mut plan = Plan { experts: 2, scales_and_biases: true, ..Plan::of(format) };
+    if block_len(format) == 1 {
+        (plan.hidden, plan.width) = (136, 72);
+    }
+    let dtype = if format == Format::F16 { F16 } else { BF16 };
+    let kinds = [Kind::Gated, Kind::Ungated, Kind::Fused, Kind::Gated, Kind::Fused];
+    for ((tokens, kind), activation) in [70, 30, 12, 50, 25].into_iter().zip(kinds).zip(ACTIVATIONS)
+    {
+        let set = Plan { kind, activation, ..plan }.draw(backend, &mut Random::new(3))?;
+        let (xs, routing) = plan.inputs(backend, tokens)?;
+        set.check(&xs.to_dtype(if tokens % 10 == 0 { dtype } else { F32 })?, &routing)?;
+    }
+    Ok(())
+}
+
+/// Fewer, as many and more input rows than slots.
+fn inputs_in_every_layout(backend: &Backend, format: Format) -> Result<()> {
+    let (mut random, k) = (Random::new(4), block_len(format).max(64));
+    let weights = random.weights(format, (2, 20, k))?;
+    for (index, (view, dtype)) in
+        VIEWS.iter().flat_map(|v| ACTIVATION_TYPES.map(|t| (v, t))).enumerate()
+    {
+        let xs = view.of(backend, &random.normal(&[10, 1 + index % 4, k], 1.0, dtype)?)?;
+        check_placed(backend, &weights, &xs, &backend.put(&random.ids(&[10, 3], 2, U32)?)?, 10)?;
+    }
+    Ok(())
+}
+
+/// Rows far outside f16's range in one call, each held to the bound on its own.
+fn activations_of_every_size(backend: &Backend, format: Format) -> Result<()> {
+    let (mut random, k) = (Random::new(5), 64);
+    let weights = random.weights(format, (1, 200, k))?;
+    let sizes = [3e5, 1e-9, 0.0, 1.0, 1e-25].repeat(2);
+    let rows: Vec<_> = sizes.iter().flat_map(|&size| random.normals(k, size)).collect();
+    let (xs, ids) = (tensor(&rows, (10, k), F32)?, random.ids(&[10, 1], 1, U32)?);
+    let ys = check(backend, &weights, &xs, &ids)?;
+    for (token, x) in values(&xs)?.chunks(k).enumerate() {
+        nmse(&ys.get(token)?, &weights.expected.apply(0, x), weights.bound)
+            .with_context(|| format!("a row of size {:e}", sizes[token]))?;
+    }
+    Ok(())
+}
+
+/// With a partial step, whose padding must not come from the next row.
+fn non_finite_rows(backend: &Backend, format: Format) -> Result<()> {
+    let (mut random, tokens, k, n) = (Random::new(6), 12, 72, 20);
+    let weights = random.weights(format, (1, n, k))?.on(backend)?;
+    let ids = backend.put(&random.ids(&[tokens, 1], 1, U32)?)?;
+    let clean = random.normals(tokens * k, 1.0);
+    let mut spoilt = clean.clone();
+    (spoilt[3 * k], spoilt[tokens * k - 1]) = (NAN, INF);
+    for dtype in ACTIVATION_TYPES {
+        let run = |xs: &[f64]| {
+            let xs = backend.put(&tensor(xs, (tokens, k), dtype)?)?;
+            values(&candle_moe_ops::mul_mat_id(&weights, &xs, &ids)?)
+        };
+        for (token, (got, clean)) in run(&spoilt)?.chunks(n).zip(run(&clean)?.chunks(n)).enumerate()
+        {
+            let hit = token == 3 || token == tokens - 1;
+            let fine = if hit { got.iter().all(|y| !y.is_finite()) } else { got == clean };
+            ensure!(fine, "{dtype:?}, token {token}: {got:?}, was {clean:?}");
+        }
+    }
+    Ok(())
+}
+
+/// Each projection may need its own kernel, tile height and form of input.
+fn gate_up_and_down_of_different_kinds(backend: &Backend) -> Result<()> {
+    let kinds = [Format::F32, Format::F16, Format::BF16, Format::Q4_1, Format::Q8_0];
+    for (gate, up) in (0..5).flat_map(|gate| (0..5).map(move |up| (gate, up))) {
+        let formats = [kinds[gate], kinds[up], kinds[(gate + 2 * up) % 5]];
+        let plan = Plan { formats, scales_and_biases: true, ..Plan::of(Format::Q4_1) };
+        let (xs, routing) = plan.inputs(backend, 14)?;
+        plan.draw(backend, &mut Random::new(7))?.check(&xs, &routing)?;
+    }
+    Ok(())
+}
+
+/// Llama 4's routing weights, which only a loader can ask for.
+fn weights_on_the_input(backend: &Backend, format: Format) -> Result<()> {
+    let (mut random, experts, hidden, width) = (Random::new(8), 3, 72, 40);
+    let gate_up = random.weights(format, (experts, 2 * width, hidden))?;
+    let down = random.weights(format, (experts, hidden, width))?;
+    let mut tensors = vec![
+        ("experts.gate_up_proj", gate_up.actual.dequantize()?.t()?.contiguous()?),
+        ("experts.down_proj", down.actual.dequantize()?.t()?.contiguous()?),
+    ];
+    for (name, dims) in [
+        ("router.weight", (experts, hidden)),
+        ("shared_expert.gate_proj.weight", (width, hidden)),
+        ("shared_expert.up_proj.weight", (width, hidden)),
+        ("shared_expert.down_proj.weight", (hidden, width)),
+    ] {
+        tensors.push((name, Tensor::zeros(dims, F32, &candle_core::Device::Cpu)?));
+    }
+    let config = serde_json::json!({
+        "model_type": "llama4_text", "hidden_act": "silu", "hidden_size": hidden,
+        "intermediate_size": width, "num_local_experts": experts, "num_experts_per_tok": 2,
+        "num_hidden_layers": 1, "moe_layers": [0],
+    });
+    let config = MoeConfig::from_json(&config.to_string())?.layer(0).context("a dense layer")?;
+    let tensors = tensors.into_iter().map(|(name, tensor)| (name.into(), tensor)).collect();
+    let vb = VarBuilder::from_tensors(tensors, format.to_string().parse()?, &backend.device);
+    let layer = MoeLayer::load(&config, vb)?;
+
+    let (bound, activation) = (3.0 * down.bound, Activation::Silu);
+    let expected =
+        reference::Experts { gate: None, up: gate_up.expected, down: down.expected, activation };
+    [3, 20].into_iter().try_for_each(|tokens| {
+        let (xs, routing) = Plan { experts, hidden, ..Plan::of(format) }.inputs(backend, tokens)?;
+        let (rows, ids) = (values(&xs)?, values(routing.ids())?);
+        let mut sums = vec![0.0; rows.len()];
+        for (pair, weight) in values(routing.weights())?.into_iter().enumerate() {
+            let token = pair / 2 * hidden..(pair / 2 + 1) * hidden;
+            let x: Vec<_> = rows[token.clone()].iter().map(|x| weight * x).collect();
+            let y = expected.apply(ids[pair] as usize, &x);
+            sums[token].iter_mut().zip(y).for_each(|(sum, y)| *sum += y);
+        }
+        nmse(&layer.experts().forward(&xs, &routing)?, &sums, bound)
+    })
+}
