@@ -40,7 +40,7 @@ struct Args {
     #[arg(long, default_value_t = 32, value_parser = size())]
     tokens: usize,
     /// Weight format: f32, f16, bf16, q8_0, q4_0, q4_k, q6_k, mxfp4 and so on
-    #[arg(long, default_value = "q4_k")]
+    #[arg(long, default_value = "q4_k", value_parser = cli::format)]
     format: Format,
     /// Where to run
     #[arg(long, value_enum, default_value = "cpu")]

@@ -1,10 +1,12 @@
-//! What the examples' command lines share: the `--device` flag and one-line errors.
+//! What the examples' command lines share: `--device`, `--format` and one-line errors.
 
+use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{Device, utils};
+use candle_moe_ops::Format;
 use clap::{Parser, ValueEnum};
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -30,13 +32,21 @@ impl DeviceName {
     }
 }
 
+pub fn format(name: &str) -> Result<Format, String> {
+    name.parse().map_err(first_line)
+}
+
+/// candle appends a backtrace to its errors when `RUST_BACKTRACE` is set.
+fn first_line(error: impl Display) -> String {
+    format!("{error:#}").lines().take(1).collect()
+}
+
 /// Runs `program` on the command line's arguments. A reader that closes the pipe is no failure.
 pub fn main<Args: Parser>(program: fn(Args) -> Result<()>) -> ExitCode {
     let (message, code) = match Args::try_parse().map(program) {
         Ok(Ok(())) => return ExitCode::SUCCESS,
         Ok(Err(error)) if is_closed_pipe(&error) => return ExitCode::SUCCESS,
-        // candle appends a backtrace when RUST_BACKTRACE is set.
-        Ok(Err(error)) => (format!("error: {error:#}").lines().take(1).collect(), 1),
+        Ok(Err(error)) => (format!("error: {}", first_line(error)), 1),
         Err(help) if !help.use_stderr() => help.exit(),
         Err(usage) => {
             let usage = usage.to_string();

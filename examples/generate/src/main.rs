@@ -32,7 +32,7 @@ struct Args {
     #[arg(long, default_value_t = 128)]
     max_tokens: usize,
     /// Convert safetensors weights: f32, f16, bf16, q8_0, q4_k and so on [default: as stored]
-    #[arg(long)]
+    #[arg(long, value_parser = cli::format)]
     format: Option<Format>,
     /// 0 always picks the likeliest token
     #[arg(long, default_value_t = 0., allow_negative_numbers = true)]

@@ -35,6 +35,7 @@ fn refuses(args: &[&str], cause: &str) -> Result<()> {
     assert!(matches!(output.status.code(), Some(1 | 2)), "{args:?}: {}: {stderr}", output.status);
     assert!(output.stdout.is_empty(), "{args:?} wrote to stdout");
     assert!(stderr.starts_with("error: ") && stderr.lines().count() == 1, "{args:?}: {stderr}");
+    assert!(!stderr.contains("Error::bt"), "{args:?}: a backtrace in {stderr}");
     assert!(stderr.contains(cause), "{args:?}: no `{cause}` in {stderr}");
     Ok(())
 }
