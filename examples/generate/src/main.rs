@@ -16,6 +16,9 @@ use generate::perplexity::perplexity;
 use generate::sampler::Sampler;
 use generate::source::{self, Vocabulary};
 
+/// The most of `--max-tokens` that the KV cache makes room for before they are generated.
+const RESERVED_TOKENS: usize = 1024;
+
 /// Continues a prompt with a Granite MoE or Qwen3-MoE model. Only the continuation goes to stdout.
 #[derive(Parser)]
 struct Args {
@@ -52,7 +55,14 @@ struct Args {
 }
 
 fn main() -> ExitCode {
+    keep_freed_memory();
     cli::main(run)
+}
+
+/// glibc returns freed memory to the system, so each layer would fault its activations in afresh.
+/// It keeps twice as much as the largest block that it has seen freed, up to a block of 32 MiB.
+fn keep_freed_memory() {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(31 << 20)));
 }
 
 /// A line on stderr. Unlike `eprintln!`, it does not panic if stderr is closed.
@@ -113,7 +123,7 @@ fn stream(
 ) -> Result<()> {
     let max_tokens = max_tokens.min(model.config().context + 1 - prompt.len());
     let mut out = io::stdout().lock();
-    let mut cache = model.cache();
+    let mut cache = model.cache(prompt.len() + max_tokens.min(RESERVED_TOKENS));
     let start = Instant::now();
     let mut token = sampler.pick(&model.forward(prompt, 1, &mut cache)?)?;
     note(format!("prompt: {}", speed(prompt.len(), start.elapsed())));

@@ -4,9 +4,9 @@
 use candle_core::{D, Device, Module, Result, Tensor};
 use candle_moe_ops::{ExpertWeights, Softmax, mul_mat_id};
 
-use super::cache::KeysValues;
+use super::cache::{Buffer, KeysValues};
 use super::layers::Projection;
-use super::rowwise::RmsNorm;
+use super::rowwise::{RmsNorm, rotate};
 use super::{Config, Family, Weights};
 
 /// Queries scored at once. Each block skips the keys after its last query, and bounds the scores'
@@ -33,12 +33,10 @@ impl Rotation {
     }
 
     /// Rotates `xs` `[T, heads, head_dim]` as the last T positions.
-    fn apply(&self, xs: &Tensor) -> Result<Tensor> {
+    fn apply(&self, xs: Tensor) -> Result<Tensor> {
         let tokens = xs.dim(0)?;
         let last = |table: &Tensor| table.narrow(0, table.dim(0)? - tokens, tokens);
-        // With a batch of one, this op stays on the calling thread.
-        candle_nn::rotary_emb::rope_thd(&xs.unsqueeze(0)?, &last(&self.cos)?, &last(&self.sin)?)?
-            .squeeze(0)
+        rotate(xs, &last(&self.cos)?, &last(&self.sin)?)
     }
 }
 
@@ -99,11 +97,11 @@ impl Attention {
         xs: &Tensor,
         rotation: &Rotation,
         position: usize,
-        buffer: &mut Option<KeysValues>,
+        buffer: &mut Buffer,
     ) -> Result<KeysValues> {
-        let keys = rotation.apply(&self.keys.forward(xs)?)?.transpose(0, 1)?;
+        let keys = rotation.apply(self.keys.forward(xs)?)?.transpose(0, 1)?;
         let values = self.values.forward(xs)?.permute((1, 2, 0))?;
-        KeysValues { keys, values }.append_to(buffer, position)
+        buffer.append(&KeysValues { keys, values }, position)
     }
 
     /// The output `[T, H]` for `xs` `[T, H]`, which are the last T of the tokens `seen`.
@@ -113,7 +111,7 @@ impl Attention {
         rotation: &Rotation,
         seen: &KeysValues,
     ) -> Result<Tensor> {
-        let queries = rotation.apply(&self.queries.forward(xs)?)?;
+        let queries = rotation.apply(self.queries.forward(xs)?)?;
         let tokens = xs.dim(0)?;
         let blocks = (0..tokens).step_by(QUERY_BLOCK).map(|first| {
             let len = QUERY_BLOCK.min(tokens - first);

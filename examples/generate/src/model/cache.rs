@@ -5,12 +5,12 @@ use candle_core::{DType, Result, Tensor};
 /// One sequence's keys and values.
 pub struct Cache {
     position: usize,
-    layers: Vec<Option<KeysValues>>,
+    layers: Vec<Buffer>,
 }
 
 impl Cache {
-    pub(super) fn new(layers: usize) -> Self {
-        Self { position: 0, layers: (0..layers).map(|_| None).collect() }
+    pub(super) fn new(layers: usize, room: usize) -> Self {
+        Self { position: 0, layers: (0..layers).map(|_| Buffer { room, stored: None }).collect() }
     }
 
     /// Tokens in the sequence so far.
@@ -24,8 +24,34 @@ impl Cache {
         self.position - tokens
     }
 
-    pub(super) fn layers(&mut self) -> &mut [Option<KeysValues>] {
+    pub(super) fn layers(&mut self) -> &mut [Buffer] {
         &mut self.layers
+    }
+}
+
+/// One layer's share of the cache.
+pub(super) struct Buffer {
+    /// Tokens to make room for at first.
+    room: usize,
+    stored: Option<KeysValues>,
+}
+
+impl Buffer {
+    /// Writes `new` from `position` on, and returns a view up to its end. Earlier tokens move only
+    /// when the buffer is full and doubles.
+    pub fn append(&mut self, new: &KeysValues, position: usize) -> Result<KeysValues> {
+        let end = position + new.tokens();
+        let roomy = match self.stored.take() {
+            None => new.zeros(end.max(self.room))?,
+            Some(stored) if end <= stored.tokens() => stored,
+            Some(full) => {
+                let larger = new.zeros(end.max(2 * full.tokens()))?;
+                larger.write(&full, 0)?;
+                larger
+            }
+        };
+        roomy.write(new, position)?;
+        self.stored.insert(roomy).prefix(end)
     }
 }
 
@@ -48,25 +74,9 @@ impl KeysValues {
         })
     }
 
-    /// Writes these tokens into `buffer` from `position` on, and returns a view of it up to their
-    /// end. Earlier tokens move only when the buffer is full and doubles.
-    pub fn append_to(&self, buffer: &mut Option<Self>, position: usize) -> Result<Self> {
-        let end = position + self.tokens();
-        let roomy = match buffer.take() {
-            Some(buffer) if end <= buffer.tokens() => buffer,
-            full => {
-                let larger = self.zeros(end)?;
-                full.map_or(Ok(()), |full| larger.write(&full, 0))?;
-                larger
-            }
-        };
-        roomy.write(self, position)?;
-        buffer.insert(roomy).prefix(end)
-    }
-
     fn zeros(&self, at_least: usize) -> Result<Self> {
         // Rows of values that lay a power of two apart would share one set of the CPU's cache.
-        let tokens = at_least.next_power_of_two().max(256) + 16;
+        let tokens = at_least.next_multiple_of(32) + 16;
         let (heads, _, head_dim) = self.keys.dims3()?;
         let zeros = |dims| Tensor::zeros(dims, DType::F32, self.keys.device());
         Ok(Self {

@@ -76,9 +76,9 @@ impl Model {
         &self.config
     }
 
-    /// The state of a sequence that has no tokens yet.
-    pub fn cache(&self) -> Cache {
-        Cache::new(self.blocks.len())
+    /// The state of a sequence that has no tokens yet, with `room` for so many before it grows.
+    pub fn cache(&self, room: usize) -> Cache {
+        Cache::new(self.blocks.len(), room)
     }
 
     /// Appends `tokens` to the sequence in `cache`, and returns the logits `[rows, vocabulary]`

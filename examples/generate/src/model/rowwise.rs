@@ -1,8 +1,10 @@
-//! The norm and the residual sum. On the CPU they are plain loops: candle's norm wakes rayon, and
-//! its sum allocates twice.
+//! The norm, the residual sum and the rotary embedding. On the CPU they are plain loops: candle's
+//! own use rayon, or allocate where these work in place.
 
 use anyhow::ensure;
-use candle_core::{CpuStorage, CustomOp2, InplaceOp2, Layout, Module, Result, Shape, Tensor, bail};
+use candle_core::{
+    CpuStorage, CustomOp2, InplaceOp2, InplaceOp3, Layout, Module, Result, Shape, Tensor, bail,
+};
 
 use super::Weights;
 
@@ -103,6 +105,48 @@ impl InplaceOp2 for AddScaled {
         let CpuStorage::F32(xs) = xs else { bail!("add-scaled: expected F32") };
         let ys = &ys.as_slice::<f32>()?[range(ys_layout)?];
         xs[range(layout)?].iter_mut().zip(ys).for_each(|(x, y)| *x += y * self.0);
+        Ok(())
+    }
+}
+
+/// Rotates entries `i` and `i + D / 2` of each head in `xs` `[T, heads, D]` by the angles whose `cos`
+/// and `sin` are `[T, D / 2]`. It may overwrite `xs`.
+pub fn rotate(xs: Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
+    if xs.device().is_cpu() {
+        xs.inplace_op3(cos, sin, &Rotate)?;
+        return Ok(xs);
+    }
+    candle_nn::rotary_emb::rope_thd(&xs.unsqueeze(0)?, cos, sin)?.squeeze(0)
+}
+
+struct Rotate;
+
+impl InplaceOp3 for Rotate {
+    fn name(&self) -> &'static str {
+        "rotate"
+    }
+
+    fn cpu_fwd(
+        &self,
+        xs: &mut CpuStorage,
+        layout: &Layout,
+        cos: &CpuStorage,
+        cos_layout: &Layout,
+        sin: &CpuStorage,
+        sin_layout: &Layout,
+    ) -> Result<()> {
+        let CpuStorage::F32(xs) = xs else { bail!("rotate: expected F32") };
+        let (_, heads, size) = layout.shape().dims3()?;
+        let cos = cos.as_slice::<f32>()?[range(cos_layout)?].chunks_exact(size / 2);
+        let sin = sin.as_slice::<f32>()?[range(sin_layout)?].chunks_exact(size / 2);
+        for (token, (cos, sin)) in xs[range(layout)?].chunks_mut(heads * size).zip(cos.zip(sin)) {
+            for head in token.chunks_exact_mut(size) {
+                let (xs, ys) = head.split_at_mut(size / 2);
+                for ((x, y), (cos, sin)) in xs.iter_mut().zip(ys).zip(cos.iter().zip(sin)) {
+                    (*x, *y) = (*x * cos - *y * sin, *x * sin + *y * cos);
+                }
+            }
+        }
         Ok(())
     }
 }

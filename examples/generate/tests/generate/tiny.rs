@@ -78,8 +78,8 @@ fn logits(case: &Case) -> Result<()> {
     let encoding = source.vocabulary()?.tokenizer.encode(text, true).map_err(Error::msg)?;
     let tokens = &encoding.get_ids()[..516];
 
-    let at_once = model.forward(tokens, 8, &mut model.cache())?;
-    let mut cache = model.cache();
+    let at_once = model.forward(tokens, 8, &mut model.cache(0))?;
+    let mut cache = model.cache(0);
     model.forward(&tokens[..100], 1, &mut cache)?;
     model.forward(&tokens[100..508], 1, &mut cache)?;
     let steps = tokens[508..].iter().map(|&token| model.forward(&[token], 1, &mut cache));
