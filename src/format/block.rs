@@ -75,11 +75,14 @@ impl Transfer for Writer<'_> {
     #[inline(always)]
     fn bits<const WIDTH: usize, const RUN: usize>(&mut self, at: usize, shift: u8, of: &mut [u8]) {
         let mask = u8::MAX >> (8 - WIDTH);
-        for (index, run) in of.as_chunks::<RUN>().0.iter().enumerate() {
-            let bytes = &mut self.0[at + index * WIDTH / 8 * RUN..][..RUN];
-            for (value, byte) in run.iter().zip(bytes) {
-                *byte |= (value >> shift & mask) << (index * WIDTH % 8);
+        for (index, runs) in of.as_chunks::<RUN>().0.chunks_exact(8 / WIDTH).enumerate() {
+            let mut bytes = [0; RUN];
+            for (place, run) in runs.iter().enumerate() {
+                for (byte, value) in bytes.iter_mut().zip(run) {
+                    *byte |= (value >> shift & mask) << (place * WIDTH);
+                }
             }
+            self.0[at + index * RUN..][..RUN].copy_from_slice(&bytes);
         }
     }
 }
@@ -194,7 +197,6 @@ impl Block {
     /// The inverse of [`Self::read`], which spoils `self`'s group scales.
     #[inline(always)]
     pub fn write(&mut self, format: Format, bytes: &mut [u8]) {
-        bytes.fill(0);
         self.group_scales = self.group_scales.map(|scale| scale.wrapping_add(scale_bias(format)));
         layout(format, &mut Writer(bytes), self);
     }

@@ -1,5 +1,7 @@
 //! f32 to blocks in GGUF's byte layout.
 
+use std::hint::select_unpredictable;
+
 use half::{bf16, f16};
 
 use super::Format;
@@ -126,18 +128,23 @@ impl Job<'_> {
             block.min = half_scale(peak(&mins) / steps.high)?;
             let min_choices = if offset == Offset::Zero { 1 } else { 2 };
             for (g, group) in groups.iter().enumerate() {
-                let (mut best, mut least) = (Line::default(), f32::INFINITY);
+                let line = |(scale, min): (f32, f32)| Line {
+                    scale: block.scale * scale,
+                    offset: -block.min * min,
+                };
+                let (mut best, mut least) = ((0.0, 0.0), f32::INFINITY);
                 for scale in around(scales[g], block.scale) {
                     for &min in &around(mins[g], block.min)[..min_choices] {
-                        let line = Line { scale: block.scale * scale, offset: -block.min * min };
-                        let error = line.squared_error(group, levels);
-                        if error < least {
-                            (best, least) = (line, error);
-                            (block.group_scales[g], block.group_mins[g]) = (scale as i8, min as u8);
-                        }
+                        let error = line((scale, min)).squared_error(group, levels);
+                        (best, least) = select_unpredictable(
+                            error < least,
+                            ((scale, min), error),
+                            (best, least),
+                        );
                     }
                 }
-                block.codes[g * LEN..][..LEN].copy_from_slice(&best.round(group, levels));
+                (block.group_scales[g], block.group_mins[g]) = (best.0 as i8, best.1 as u8);
+                block.codes[g * LEN..][..LEN].copy_from_slice(&line(best).round(group, levels));
             }
             Some(())
         })

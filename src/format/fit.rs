@@ -2,9 +2,11 @@
 //!
 //! Each trial stretches the group over the levels a little differently, rounds it, and solves for
 //! the line that best maps those levels back to the weights. The loops keep a sum for each lane
-//! and call no library function, so they vectorise on any target.
+//! and call no library function, so they vectorise on any target. `black_box` hides each loop's
+//! last step across lanes, which otherwise leads LLVM to vectorise the wrong way.
 
-use std::{array, hint::black_box};
+use std::array;
+use std::hint::{black_box, select_unpredictable};
 
 use super::{IQ4_GRID, MXFP4_GRID};
 
@@ -160,6 +162,7 @@ fn reduce<const LEN: usize>(values: &[f32; LEN], join: impl Fn(f32, f32) -> f32)
     for chunk in &chunks[1..] {
         lanes = array::from_fn(|lane| join(lanes[lane], chunk[lane]));
     }
+    let lanes = black_box(lanes);
     join(join(lanes[0], lanes[2]), join(lanes[1], lanes[3]))
 }
 
@@ -174,7 +177,6 @@ fn sums<const COUNT: usize>(values: &[f32], terms: impl Fn(f32) -> [f32; COUNT])
             }
         }
     }
-    // Seen through, the sums across lanes lead LLVM to vectorise across terms instead.
     black_box(lanes).map(|[a, b, c, d]| (a + c) + (b + d))
 }
 
@@ -182,7 +184,7 @@ fn sums<const COUNT: usize>(values: &[f32], terms: impl Fn(f32) -> [f32; COUNT])
 #[inline(always)]
 pub(super) fn peak<const LEN: usize>(values: &[f32; LEN]) -> f32 {
     let (low, high) = (reduce(values, lesser), reduce(values, greater));
-    if -low > high { low } else { high }
+    select_unpredictable(-low > high, low, high)
 }
 
 /// The best line among the `trials`. Without an offset, a trial is the level at which the peak
@@ -231,9 +233,8 @@ pub(super) fn fit<const LEN: usize>(
             let error = scale * (base * sum_q - sum_xq) + base * (count * base - 2.0 * sum_x);
             (Line { scale, offset: base }, error)
         };
-        if error < least {
-            (best, least) = (line, error);
-        }
+        best = select_unpredictable(error < least, line, best);
+        least = lesser(error, least);
     }
     Line { scale: best.scale * span, offset: best.offset * span + origin }
 }
