@@ -126,6 +126,22 @@ impl<'a> Checkpoint<'a> {
         Self { format: None, ..self.clone() }
     }
 
+    /// The same tensors, read as BF16 if they are about to be quantised and `sample` holds only
+    /// BF16 values. A `VarBuilder` in F32 would widen a whole stack, and so triple its memory.
+    pub fn unwidened(&self, sample: &str, dims: &[usize]) -> Result<Self> {
+        let is_quantised = self.format.is_some_and(|format| format.dtype().is_none());
+        let is_widened = self.encoding == Encoding::Floats && self.vb.dtype() == DType::F32;
+        if !(is_quantised && is_widened && self.has(sample)) {
+            return Ok(self.clone());
+        }
+        let sample = self.get(sample, dims, RANDOM, DType::F32, &Device::Cpu)?;
+        let bits = with_bytes(&sample.to_dtype(DType::F32)?, |bytes| {
+            bytemuck::cast_slice::<u8, u32>(bytes).iter().fold(0, |bits, value| bits | value)
+        })?;
+        let dtype = if bits != 0 && bits.trailing_zeros() >= 16 { DType::BF16 } else { DType::F32 };
+        Ok(Self { vb: self.vb.to_dtype(dtype), ..*self })
+    }
+
     pub fn has(&self, name: &str) -> bool {
         !self.claims_any_name && self.vb.contains_tensor(name)
     }

@@ -155,12 +155,14 @@ impl Block<'_> {
             }
             Stacking::ByShape => tensors.has_shape(input, &[count, hidden, 2 * width]),
         };
+        let down_dims = if transposed { [count, width, hidden] } else { [count, hidden, width] };
+        let block = Self { tensors: tensors.unwidened(down, &down_dims)?, ..*self };
         // A `VarMap` makes the stacked tensors that it lacks, so they are asked for even if absent.
         let is_present = tensors.has(input) || tensors.has_mxfp4(input);
-        match self.stacked(input, (count, parts.len() * width, hidden), transposed, parts) {
+        match block.stacked(input, (count, parts.len() * width, hidden), transposed, parts) {
             Ok(inputs) => {
                 let down =
-                    self.stacked(down, (count, hidden, width), transposed, &[Part::Whole])?;
+                    block.stacked(down, (count, hidden, width), transposed, &[Part::Whole])?;
                 Ok((inputs, down[0].clone()))
             }
             Err(error) if is_present => Err(error),

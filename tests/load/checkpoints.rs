@@ -106,13 +106,18 @@ fn stacked_fp8_is_scaled_as_it_is_stored() -> Result<()> {
 
 #[test]
 fn quantizing_on_load_equals_quantizing_afterwards() -> Result<()> {
+    [DType::F32, DType::BF16].into_iter().try_for_each(quantize_checkpoint_of)
+}
+
+fn quantize_checkpoint_of(dtype: DType) -> Result<()> {
     let (count, size) = (3, 256);
     let keys = json!({"model_type": "qwen3_moe", "hidden_size": size, "moe_intermediate_size": size,
         "num_experts": count, "num_experts_per_tok": 2, "norm_topk_prob": true});
     let config = MoeConfig::from_json(&keys.to_string())?;
     let (router, xs) = (random(0, &[count, size])?, random(1, &[5, size])?);
     let dims = [count, size, size];
-    let (gate, up, down) = (random(2, &dims)?, random(3, &dims)?, random(4, &dims)?);
+    let stored = |seed| anyhow::Ok(random(seed, &dims)?.to_dtype(dtype)?);
+    let (gate, up, down) = (stored(2)?, stored(3)?, stored(4)?);
     let mut separate = Tensors::from([("gate.weight".into(), router.clone())]);
     let mut stacked = separate.clone();
     stacked.insert("experts.gate_up_proj".into(), Tensor::cat(&[&gate, &up], 1)?);

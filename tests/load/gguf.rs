@@ -121,7 +121,9 @@ fn any_part_of_a_split_file_opens_all() -> Result<()> {
     for path in split(folder.path(), |_, _| ())? {
         fixture.check(&MoeLayer::from_gguf(&Gguf::open(path)?, LAYER, CPU)?, EXACT)?;
     }
-    Ok(())
+    let converted = Fixture::open("olmoe_split")?;
+    let file = Gguf::open(converted.folder.join("model-00002-of-00003.gguf"))?;
+    converted.check(&MoeLayer::from_gguf(&file, LAYER, CPU)?, EXACT)
 }
 
 #[test]
