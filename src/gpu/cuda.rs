@@ -12,7 +12,6 @@ use candle_core::cuda::cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, Syn
 use candle_core::cuda::{CudaDevice, CudaStorage, CudaStorageSlice, WrapErr};
 use candle_core::{DType, Result, bail};
 
-use super::family::Dialect;
 use super::plan::{Buffer, Launch, Plan, Target};
 use crate::spec::Spec;
 
@@ -92,11 +91,11 @@ fn target(op: &str, stream: &CudaStream) -> Result<Target> {
         )
     }
     Ok(Target {
-        dialect: Dialect::Cuda,
         compute_capability: BUILT_FOR,
         multiprocessors: context.attribute(MULTIPROCESSORS).w()? as u32,
         max_shared_bytes: context.attribute(SHARED_BYTES).w()? as u32,
         plain: Target::plain_is_asked_for()?,
+        ..Target::H100
     })
 }
 
