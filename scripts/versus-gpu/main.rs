@@ -101,7 +101,7 @@ fn router(timer: &Timer, tokens: usize, experts: usize) -> Result<()> {
 /// One projection's weights as candle's MoE kernels take them.
 enum Stock {
     Dense(Tensor),
-    Quantised(QTensor),
+    Quantised(Box<QTensor>),
 }
 
 /// Copies of three random matrices: speed does not depend on the values.
@@ -117,9 +117,9 @@ fn stack(
         Format::BF16 => {
             Stock::Dense(Tensor::from_raw_buffer(bytes, DType::BF16, &[experts, n, k], device)?)
         }
-        _ => {
-            Stock::Quantised(qtensor_from_ggml(GgmlDType::Q4K, bytes, vec![experts, n, k], device)?)
-        }
+        _ => Stock::Quantised(
+            qtensor_from_ggml(GgmlDType::Q4K, bytes, vec![experts, n, k], device)?.into(),
+        ),
     };
     Ok((ExpertWeights::from_bytes(bytes, format, (experts, n, k), &Device::Cpu)?, stock))
 }
