@@ -27,9 +27,10 @@ pub(super) fn clamp<S: Simd>(s: S, x: S::F, limit: f32) -> S::F {
     s.min(s.splat(limit), s.max(s.splat(-limit), x))
 }
 
+/// Replaces NaN with `-inf`.
 #[inline(always)]
-pub(super) fn replace_nan<S: Simd>(s: S, x: S::F, with: f32) -> S::F {
-    s.select(s.eq(x, x), x, s.splat(with))
+pub(super) fn nan_to_least<S: Simd>(s: S, x: S::F) -> S::F {
+    s.max(x, s.splat(f32::NEG_INFINITY))
 }
 
 /// 0, 1, .. 15.
@@ -93,7 +94,7 @@ pub(super) fn widen_bf16<S: Simd>(s: S, values: [u16; LANES]) -> S::F {
 /// Rounds to nearest, ties to even.
 #[inline(always)]
 pub(super) fn narrow_bf16<S: Simd>(s: S, x: S::F) -> [u16; LANES] {
-    let bits = s.to_bits(replace_nan(s, x, f32::NAN));
+    let bits = s.to_bits(s.select(s.eq(x, x), x, s.splat(f32::NAN)));
     let odd = s.and(s.shr(bits, 16), s.splat_int(1));
     s.narrow_u16(s.shr(s.add_int(bits, s.add_int(odd, s.splat_int(0x7fff))), 16))
 }

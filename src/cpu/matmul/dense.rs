@@ -1,16 +1,24 @@
 //! Dense weights, read where they lie in their tensor.
 //!
-//! A tile is four rows by a few tokens, with one register of partial sums for each pair, running
-//! along K. Sums are reduced after each fixed chunk of K, which keeps a tile's activations in L1
-//! while rows stream past them, and bounds the rounding error.
+//! A tile is two or four rows by up to six tokens, with one register of partial sums for each pair,
+//! running along K. Sums are reduced after each chunk of K, which keeps a tile's activations in L1
+//! while rows stream past them, and bounds the rounding error. Chunks depend on K alone.
 
+use super::inputs::BLOCK;
 use super::{Product, for_each_tile};
-use crate::cpu::simd::{CACHE_LINE, LANES, Lanes, Simd, floats_mut};
+use crate::cpu::simd::{CACHE_LINE, LANES, Lanes, Simd, floats_mut, unroll};
 
-const TILE_ROWS: usize = 4;
-const CHUNK: usize = 1024;
+const TILE_TOKENS: usize = 6;
+const MAX_TILE_ROWS: usize = 4;
+/// Six tokens' activations for a chunk take 18 KiB.
+const MAX_CHUNK: usize = 768;
 /// Rows that stay in L2 while every tile of tokens passes over them.
 const BLOCK_ROWS: usize = 16;
+
+/// Besides its sums and its rows, a tile needs a register for a token and one for conversions.
+const fn tile_rows<S: Simd>(tokens: usize) -> usize {
+    if MAX_TILE_ROWS * (tokens + 1) + 2 <= S::REGISTERS { MAX_TILE_ROWS } else { 2 }
+}
 
 /// How one register of weights meets one of activations.
 pub(super) trait Element {
@@ -83,7 +91,8 @@ const fn step<S: Simd, E: Element>() -> usize {
 #[derive(Clone, Copy)]
 struct Prefetch {
     at: *const u8,
-    advance: usize,
+    /// The tiles that share the walk.
+    token_tiles: usize,
 }
 
 /// # Safety
@@ -93,22 +102,22 @@ pub(super) unsafe fn multiply<S: Simd, E: Element>(s: S, product: Product, out: 
     let Product { rows, k, stride, xs, .. } = product;
     let (out, out_stride) = (floats_mut(out), product.panels() * LANES);
     out.fill(0.0);
-    let token_tiles = xs.len().div_ceil(S::DENSE_TOKENS);
-    let block_rows = if token_tiles == 1 { TILE_ROWS } else { BLOCK_ROWS };
-    let line = (TILE_ROWS * step::<S, E>() * E::WEIGHT_BYTES).min(CACHE_LINE);
+    let token_tiles = xs.len().div_ceil(TILE_TOKENS);
+    let block_rows = if token_tiles == 1 { MAX_TILE_ROWS } else { BLOCK_ROWS };
+    let chunk_len = k.div_ceil(k.div_ceil(MAX_CHUNK)).next_multiple_of(BLOCK);
     for block in (0..rows).step_by(block_rows) {
         let end = rows.min(block + block_rows);
         let at = if end < rows { product.weights.wrapping_add(end * stride) } else { product.next };
-        let mut prefetch = Prefetch { at, advance: line.div_ceil(token_tiles) };
-        for first in (0..k).step_by(CHUNK) {
+        let mut prefetch = Prefetch { at, token_tiles };
+        for first in (0..k).step_by(chunk_len) {
             let chunk = Chunk {
                 weights: product.weights.wrapping_add(block * stride + first * E::WEIGHT_BYTES),
                 stride,
                 rows: end - block,
                 first,
-                len: CHUNK.min(k - first),
+                len: chunk_len.min(k - first),
             };
-            for_each_tile!(xs.len(), S::DENSE_TOKENS, |T, token| {
+            for_each_tile!(xs.len(), TILE_TOKENS, |T, token| {
                 let out = &mut out[token * out_stride + block..];
                 // SAFETY: the caller's promise; the chunk lies within the rows.
                 prefetch =
@@ -139,51 +148,55 @@ impl Chunk {
         xs: &[*const u8],
         out: &mut [f32],
         out_stride: usize,
-        mut prefetch: Prefetch,
+        prefetch: Prefetch,
     ) -> Prefetch {
         let xs: [_; T] = std::array::from_fn(|t| xs[t].wrapping_add(self.first * E::INPUT_BYTES));
-        s.run(
-            #[inline(always)]
-            move || {
-                let step = step::<S, E>();
-                let whole = self.len / step * step;
-                for row in (0..self.rows).step_by(TILE_ROWS) {
-                    // Past the last row, the last row stands in.
-                    let rows: [_; TILE_ROWS] = std::array::from_fn(|r| {
-                        self.weights.wrapping_add((row + r).min(self.rows - 1) * self.stride)
-                    });
-                    let mut sums = [[s.part_zero(); TILE_ROWS]; T];
-                    // SAFETY: whole steps lie within the rows. The tail's weights are copied out and
-                    // padded with zeros, as `Inputs` pads the activations.
-                    unsafe {
-                        let mut at = 0;
-                        while at < whole {
-                            for _ in 0..(TILE_ROWS * step * E::WEIGHT_BYTES).div_ceil(CACHE_LINE) {
-                                s.prefetch(prefetch.at);
-                                prefetch.at = prefetch.at.wrapping_add(prefetch.advance);
-                            }
-                            advance::<S, E, T>(s, (rows, at), (xs, at), &mut sums);
-                            at += step;
+        s.run(#[inline(always)] move || {
+            // Copies of what was captured, which would otherwise be kept in memory.
+            let (chunk, xs, mut ahead) = (self, xs, prefetch.at);
+            let (step, height) = const { (step::<S, E>(), tile_rows::<S>(T)) };
+            let (whole, step_bytes) = (chunk.len / step * step, height * step * E::WEIGHT_BYTES);
+            let pace = step_bytes.min(CACHE_LINE).div_ceil(prefetch.token_tiles);
+            for row in (0..chunk.rows).step_by(height) {
+                // Past the last row, the last row stands in.
+                let rows = std::array::from_fn(|r| {
+                    chunk.weights.wrapping_add((row + r).min(chunk.rows - 1) * chunk.stride)
+                });
+                let mut sums = [[s.part_zero(); MAX_TILE_ROWS]; T];
+                // SAFETY: whole steps lie within the rows. The tail's weights are copied out and
+                // padded with zeros, as `Inputs` pads the activations.
+                unsafe {
+                    let mut at = 0;
+                    while at < whole {
+                        for _ in 0..step_bytes.div_ceil(CACHE_LINE) {
+                            s.prefetch(ahead);
+                            ahead = ahead.wrapping_add(pace);
                         }
-                        if whole < self.len {
-                            let tails = tails(
-                                rows,
-                                whole * E::WEIGHT_BYTES,
-                                (self.len - whole) * E::WEIGHT_BYTES,
-                            );
-                            let tails = std::array::from_fn(|r| tails[r].as_ptr());
-                            advance::<S, E, T>(s, (tails, 0), (xs, whole), &mut sums);
-                        }
+                        advance::<S, E, T>(s, (rows, at), (xs, at), &mut sums);
+                        at += step;
                     }
-                    for (t, sums) in sums.into_iter().enumerate() {
-                        let out = &mut out[t * out_stride + row..][..TILE_ROWS];
-                        let sums = s.part_sums(sums);
-                        (0..TILE_ROWS).for_each(|r| out[r] += sums[r]);
+                    if whole < chunk.len {
+                        let tails = tails(rows, whole * E::WEIGHT_BYTES, (chunk.len - whole) * E::WEIGHT_BYTES);
+                        let tails = std::array::from_fn(|r| tails[r].as_ptr());
+                        advance::<S, E, T>(s, (tails, 0), (xs, whole), &mut sums);
                     }
                 }
-                prefetch
-            },
-        )
+                // Sums are reduced four at a time: one token's, or two tokens'.
+                let out = &mut out[row..][..(T - 1) * out_stride + height];
+                unroll!(quad in [0, 1, 2, 3, 4, 5] {
+                    let place = |i: usize| ((4 * quad + i) / height, i % height);
+                    if place(0).0 < T {
+                        let parts = std::array::from_fn(|i| sums[place(i).0.min(T - 1)][place(i).1]);
+                        for (i, total) in s.part_sums(parts).into_iter().enumerate() {
+                            if place(i).0 < T {
+                                out[place(i).0 * out_stride + place(i).1] += total;
+                            }
+                        }
+                    }
+                });
+            }
+            Prefetch { at: ahead, ..prefetch }
+        })
     }
 }
 
@@ -191,11 +204,11 @@ impl Chunk {
 /// Each row is readable for `len` bytes from `first` on, at most a cache line.
 #[inline(always)]
 unsafe fn tails(
-    rows: [*const u8; TILE_ROWS],
+    rows: [*const u8; MAX_TILE_ROWS],
     first: usize,
     len: usize,
-) -> [[u8; CACHE_LINE]; TILE_ROWS] {
-    let mut tails = [[0; CACHE_LINE]; TILE_ROWS];
+) -> [[u8; CACHE_LINE]; MAX_TILE_ROWS] {
+    let mut tails = [[0; CACHE_LINE]; MAX_TILE_ROWS];
     for byte in (0..len).step_by(2) {
         for (tail, row) in tails.iter_mut().zip(rows) {
             // SAFETY: the caller's promise; `len` is even. A volatile read keeps this from becoming
@@ -218,20 +231,21 @@ unsafe fn tails(
 #[inline(always)]
 unsafe fn advance<S: Simd, E: Element, const T: usize>(
     s: S,
-    (rows, row_at): ([*const u8; TILE_ROWS], usize),
+    (rows, row_at): ([*const u8; MAX_TILE_ROWS], usize),
     (xs, x_at): ([*const u8; T], usize),
-    sums: &mut [[S::Part; TILE_ROWS]; T],
+    sums: &mut [[S::Part; MAX_TILE_ROWS]; T],
 ) {
     // SAFETY: the caller's promise.
     unsafe {
-        let mut values = [s.part_zero(); T];
-        for t in 0..T {
-            values[t] = xs[t].add(x_at * E::INPUT_BYTES).cast::<S::Part>().read();
+        let mut weights = [s.part_zero(); MAX_TILE_ROWS];
+        let weights = &mut weights[..const { tile_rows::<S>(T) }];
+        for (weights, row) in weights.iter_mut().zip(rows) {
+            *weights = E::load(s, row.add(row_at * E::WEIGHT_BYTES));
         }
-        for r in 0..TILE_ROWS {
-            let weights = E::load(s, rows[r].add(row_at * E::WEIGHT_BYTES));
-            for t in 0..T {
-                sums[t][r] = E::mul_add(s, weights, values[t], sums[t][r]);
+        for t in 0..T {
+            let values = xs[t].add(x_at * E::INPUT_BYTES).cast::<S::Part>().read();
+            for (sum, &weights) in sums[t].iter_mut().zip(&*weights) {
+                *sum = E::mul_add(s, weights, values, *sum);
             }
         }
     }

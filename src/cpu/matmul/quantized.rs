@@ -14,7 +14,7 @@ use super::{Product, for_each_tile};
 use crate::cpu::simd::{CACHE_LINE, Dot, Lanes, Simd, WideCodes, unroll};
 
 /// Runs of 32 weights in a staged chunk: a multiple of 8, the most in a block.
-const STAGED_RUNS: usize = 16;
+const STAGED_RUNS: usize = 8;
 /// How far ahead of its use a panel is prefetched, when it is not staged.
 const PREFETCH_BYTES: usize = 2048;
 

@@ -155,7 +155,7 @@ impl Token<'_> {
     fn route<S: Simd>(&mut self, s: S, spec: &RouterSpec) {
         let mut maxima = s.splat(NOTHING);
         for lanes in &mut *self.logits {
-            let logits = math::replace_nan(s, s.load(lanes), NOTHING);
+            let logits = math::nan_to_least(s, s.load(lanes));
             s.store(lanes, logits);
             maxima = s.max(maxima, logits);
         }
@@ -178,7 +178,7 @@ impl Token<'_> {
             for (lanes, bias) in self.scores.iter_mut().zip(self.bias) {
                 let score =
                     if softmax { s.div(s.load(lanes), s.splat(unit)) } else { s.load(lanes) };
-                s.store(lanes, math::replace_nan(s, s.add(score, s.load(bias)), NOTHING));
+                s.store(lanes, math::nan_to_least(s, s.add(score, s.load(bias))));
             }
         }
         match spec.groups {

@@ -42,7 +42,7 @@ unsafe impl Simd for Avx2 {
     type Part = __m256;
 
     const PART_LANES: usize = 8;
-    const DENSE_TOKENS: usize = 3;
+    const REGISTERS: usize = 16;
     const PANEL_TOKENS: usize = 4;
     const DIRECT_TOKENS: usize = 4;
     const WIDE_CODES: WideCodes = WideCodes::Nibbles;
@@ -129,8 +129,12 @@ unsafe impl Simd for Avx2 {
 
         fn part_mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
         fn part_sums(parts: [__m256; 4]) -> [f32; 4] {
-            let (low, high) = (_mm256_hadd_ps(parts[0], parts[1]), _mm256_hadd_ps(parts[2], parts[3]));
-            let all = _mm256_hadd_ps(low, high);
+            // A 4 x 4 transposition within each 128 bits, summed as it goes.
+            let [a, b, c, d] = parts;
+            let ab = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let cd = _mm256_add_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+            let low = _mm256_shuffle_ps::<0b01_00_01_00>(ab, cd);
+            let all = _mm256_add_ps(low, _mm256_shuffle_ps::<0b11_10_11_10>(ab, cd));
             let sums = _mm_add_ps(_mm256_castps256_ps128(all), _mm256_extractf128_ps::<1>(all));
             transmute::<__m128, [f32; 4]>(sums)
         }

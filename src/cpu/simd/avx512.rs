@@ -49,7 +49,7 @@ unsafe impl Simd for Avx512 {
     type Part = F;
 
     const PART_LANES: usize = 16;
-    const DENSE_TOKENS: usize = 6;
+    const REGISTERS: usize = 32;
     const PANEL_TOKENS: usize = 8;
     const DIRECT_TOKENS: usize = 4;
     const WIDE_CODES: WideCodes = WideCodes::Unsigned;

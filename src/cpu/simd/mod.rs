@@ -78,8 +78,8 @@ pub(super) unsafe trait Simd: Copy + Send + Sync + 'static {
     type Part: Copy;
 
     const PART_LANES: usize;
-    /// Tokens in a dense tile, which has four rows.
-    const DENSE_TOKENS: usize;
+    /// Vector registers.
+    const REGISTERS: usize;
     /// Tokens in a quantised tile, which has one panel.
     const PANEL_TOKENS: usize;
     /// Up to this many tokens, blocks are unpacked in registers and not staged in memory.
@@ -97,9 +97,9 @@ pub(super) unsafe trait Simd: Copy + Send + Sync + 'static {
     fn sqrt(self, a: Self::F) -> Self::F;
     /// `a * b + c`, fused where the set can.
     fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
-    /// NaN if `b` is; either operand if only `a` is.
+    /// `b` if either is NaN, here and in [`min`](Self::min).
     fn max(self, a: Self::F, b: Self::F) -> Self::F;
-    /// NaN as in [`max`](Self::max).
+    
     fn min(self, a: Self::F, b: Self::F) -> Self::F;
     /// Unspecified if a lane is NaN.
     fn reduce_max(self, a: Self::F) -> f32;

@@ -80,7 +80,8 @@ fn tile<S: Simd>(s: S, call: Call, row: usize, count: usize, scratch: &mut [Lane
             call.to_logits(s, logits, masks, None);
         }
         for (lanes, max) in logits.iter_mut().zip(&mut maxima) {
-            let logit = math::replace_nan(s, s.load(lanes), f32::INFINITY);
+            // NaN becomes `+inf`, as both policies treat them alike.
+let logit = s.min(s.load(lanes), s.splat(f32::INFINITY));
             s.store(lanes, logit);
             *max = s.max(*max, logit);
         }

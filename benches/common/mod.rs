@@ -1,0 +1,80 @@
+//! The layers that benchmarks time, and the checks that come before timing.
+
+use anyhow::{Result, ensure};
+use candle_core::{D, DType, Device, Module, Tensor};
+use candle_moe_ops::{ExpertWeights, Experts, Format, MoeLayer, Router};
+use candle_nn::Linear;
+
+/// Distinct matrices in a stack. The rest are copies: speed does not depend on the values.
+const DISTINCT: usize = 3;
+
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub experts: usize,
+    pub top_k: usize,
+    pub hidden: usize,
+    pub intermediate: usize,
+}
+
+pub fn normal(deviation: f32, dims: &[usize]) -> Result<Tensor> {
+    Ok(Tensor::randn(0f32, deviation, dims, &Device::Cpu)?)
+}
+
+/// Fails unless `got` is within a normalised mean squared error of `bound` of `expected`.
+pub fn check(what: &str, got: &Tensor, expected: &Tensor, bound: f64) -> Result<()> {
+    let wide = |tensor: &Tensor| tensor.to_device(&Device::Cpu)?.to_dtype(DType::F64);
+    let energy = |tensor: Tensor| tensor.sqr()?.sum_all()?.to_scalar::<f64>();
+    let error = energy((wide(got)? - wide(expected)?)?)? / energy(wide(expected)?)?;
+    ensure!(error <= bound, "{what} is wrong: NMSE {error:e}");
+    Ok(())
+}
+
+/// Softmax, top-k and renormalisation in stock candle: weights and ids.
+pub fn stock_router(logits: &Tensor, k: usize) -> candle_core::Result<(Tensor, Tensor)> {
+    let scores = candle_nn::ops::softmax_last_dim(logits)?;
+    let ids = scores.arg_sort_last_dim(false)?.narrow(D::Minus1, 0, k)?.contiguous()?;
+    let weights = scores.gather(&ids, D::Minus1)?;
+    Ok((weights.broadcast_div(&weights.sum_keepdim(D::Minus1)?)?, ids))
+}
+
+/// A stack of random matrices, and the distinct ones in it as F32.
+pub fn stack(format: Format, dims: (usize, usize, usize), device: &Device) -> Result<(ExpertWeights, Tensor)> {
+    let distinct = ExpertWeights::quantize(&normal(0.02, &[DISTINCT, dims.1, dims.2])?, format)?;
+    let bytes = distinct.to_bytes()?;
+    let bytes = bytes.repeat(dims.0.div_ceil(DISTINCT));
+    let len = bytes.len() / dims.0.next_multiple_of(DISTINCT) * dims.0;
+    Ok((ExpertWeights::from_bytes(&bytes[..len], format, dims, device)?, distinct.dequantize()?))
+}
+
+pub struct Layer {
+    pub layer: MoeLayer,
+    /// The distinct gate, up and down matrices, on the CPU.
+    distinct: [Tensor; 3],
+}
+
+impl Layer {
+    pub fn new(shape: Shape, format: Format, device: &Device) -> Result<Self> {
+        let Shape { experts, top_k, hidden, intermediate } = shape;
+        let gate = stack(format, (experts, intermediate, hidden), device)?;
+        let up = stack(format, (experts, intermediate, hidden), device)?;
+        let down = stack(format, (experts, hidden, intermediate), device)?;
+        let router = Linear::new(normal(0.02, &[experts, hidden])?.to_device(device)?, None);
+        let layer = MoeLayer::new(router, Router::top_k(top_k), Experts::new(gate.0, up.0, down.0)?)?;
+        Ok(Self { layer, distinct: [gate.1, up.1, down.1] })
+    }
+
+    /// Checks the last token of the layer's output for `xs` against plain candle.
+    pub fn check(&self, xs: &Tensor) -> Result<()> {
+        let last = xs.dim(0)? - 1;
+        let routing = self.layer.route(xs)?;
+        let x = xs.narrow(0, last, 1)?.to_device(&Device::Cpu)?;
+        let mut expected = x.zeros_like()?;
+        let weights = routing.weights().get(last)?.to_vec1::<f32>()?;
+        for (id, weight) in routing.ids().get(last)?.to_vec1::<u32>()?.into_iter().zip(weights) {
+            let project = |stack: usize, x: &Tensor| x.matmul(&self.distinct[stack].get(id as usize % DISTINCT)?.t()?);
+            let hidden = (project(0, &x)?.silu()? * project(1, &x)?)?;
+            expected = (expected + (project(2, &hidden)? * f64::from(weight))?)?;
+        }
+        check("the layer", &self.layer.forward(xs)?.narrow(0, last, 1)?, &expected, 3e-4)
+    }
+}
