@@ -11,15 +11,15 @@ use candle_core::Result;
 
 use super::buffer::{Buffer, row_of};
 use super::grouping::{self, Group, Grouping, Pick};
-use super::matmul::inputs::{BLOCK, Form, Inputs};
+use super::matmul::inputs::{Form, Inputs};
 use super::matmul::{self, Slice, Weights};
 use super::simd::{LANES, Lanes, Simd, floats_mut};
 use super::{math, pool};
 use crate::spec::{Activation, ExpertsSpec, Matrices, Mlp};
 
 /// The most rows in a job of each pass. The results of all its tokens stay in L2.
-const UP_ROWS: usize = 128;
-const DOWN_ROWS: usize = 64;
+const UP_ROWS: usize = 256;
+const DOWN_ROWS: usize = 128;
 
 /// The routed experts or the shared one, with a chunk's tokens.
 struct Set<'a> {
@@ -140,7 +140,7 @@ fn largest(groups: &[(&Set, &Group)]) -> usize {
 /// Fills each set's `hidden`.
 fn first_pass<S: Simd>(s: S, groups: &[(&Set, &Group)], parallel: bool) {
     let widest = groups.iter().map(|(set, _)| set.down.spec.k).max().unwrap_or(0);
-    let rows = matmul::rows_per_job(widest, groups.len(), BLOCK, UP_ROWS);
+    let rows = matmul::rows_per_job(widest, groups.len(), UP_ROWS);
     let jobs: Vec<_> = groups
         .iter()
         .flat_map(|&(set, group)| {
@@ -236,7 +236,7 @@ unsafe fn second_pass<S: Simd>(
     (tokens, width): (Range<usize>, usize),
     out: Buffer,
 ) {
-    let rows = matmul::rows_per_job(width, 1, LANES, DOWN_ROWS);
+    let rows = matmul::rows_per_job(width, 1, DOWN_ROWS);
     let slice_of = |group: usize, job: usize| {
         groups[group].0.down.slice(groups[group].1.expert, job * rows, rows)
     };

@@ -4,6 +4,8 @@ use std::sync::OnceLock;
 
 use candle_core::{Result, bail};
 
+#[cfg(target_arch = "aarch64")]
+use super::simd::neon::{self, Neon};
 use super::simd::{Simd, portable::Portable};
 #[cfg(target_arch = "x86_64")]
 use super::simd::{avx2::Avx2, avx512::Avx512};
@@ -53,6 +55,9 @@ macro_rules! tiers {
 tiers! {
     "avx512" on "x86_64": Avx512(Avx512) = Avx512::detect();
     "avx2" on "x86_64": Avx2(Avx2) = Avx2::detect();
+    "neon-i8mm" on "aarch64": NeonI8mm(Neon<{ neon::I8MM }>) = Neon::detect();
+    "neon-dotprod" on "aarch64": NeonDotprod(Neon<{ neon::DOTPROD }>) = Neon::detect();
+    "neon" on "aarch64": Neon(Neon<{ neon::PLAIN }>) = Neon::detect();
     "portable": Portable(Portable) = Some(Portable);
 }
 

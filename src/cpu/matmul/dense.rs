@@ -91,7 +91,9 @@ const fn step<S: Simd, E: Element>() -> usize {
 #[derive(Clone, Copy)]
 struct Prefetch {
     at: *const u8,
-    /// The tiles that share the walk.
+    /// From the block's first half to its second: two streams are served faster than one.
+second: usize,
+/// The tiles that share the walk.
     token_tiles: usize,
 }
 
@@ -108,7 +110,7 @@ pub(super) unsafe fn multiply<S: Simd, E: Element>(s: S, product: Product, out: 
     for block in (0..rows).step_by(block_rows) {
         let end = rows.min(block + block_rows);
         let at = if end < rows { product.weights.wrapping_add(end * stride) } else { product.next };
-        let mut prefetch = Prefetch { at, token_tiles };
+        let mut prefetch = Prefetch { at, second: block_rows / 2 * stride, token_tiles };
         for first in (0..k).step_by(chunk_len) {
             let chunk = Chunk {
                 weights: product.weights.wrapping_add(block * stride + first * E::WEIGHT_BYTES),
@@ -156,7 +158,8 @@ impl Chunk {
             let (chunk, xs, mut ahead) = (self, xs, prefetch.at);
             let (step, height) = const { (step::<S, E>(), tile_rows::<S>(T)) };
             let (whole, step_bytes) = (chunk.len / step * step, height * step * E::WEIGHT_BYTES);
-            let pace = step_bytes.min(CACHE_LINE).div_ceil(prefetch.token_tiles);
+            let second = prefetch.second;
+let pace = (step_bytes / 2).min(CACHE_LINE).div_ceil(prefetch.token_tiles);
             for row in (0..chunk.rows).step_by(height) {
                 // Past the last row, the last row stands in.
                 let rows = std::array::from_fn(|r| {
@@ -168,8 +171,7 @@ impl Chunk {
                 unsafe {
                     let mut at = 0;
                     while at < whole {
-                        for _ in 0..step_bytes.div_ceil(CACHE_LINE) {
-                            s.prefetch(ahead);
+                        for _ in 0..step_bytes.div_ceil(2 * CACHE_LINE) { s.prefetch(ahead); s.prefetch(ahead.wrapping_add(second));
                             ahead = ahead.wrapping_add(pace);
                         }
                         advance::<S, E, T>(s, (rows, at), (xs, at), &mut sums);

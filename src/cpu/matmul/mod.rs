@@ -16,22 +16,22 @@ use super::pool;
 use super::simd::{LANES, Lanes, Simd};
 use crate::format::{Format, panel::PANEL_ROWS};
 use crate::spec::Matrices;
-use inputs::Form;
+use inputs::{BLOCK, Form};
 
 /// Below this many multiplications, waking the pool costs more than it saves.
 const PARALLEL_PRODUCTS: usize = 1 << 16;
 /// Enough that the last job leaves the other threads idle only briefly.
-const JOBS_PER_THREAD: usize = 24;
+const JOBS_PER_THREAD: usize = 8;
 
 pub(super) fn worth_threads(picks: usize, weights: &Matrices) -> bool {
     picks.saturating_mul(weights.n).saturating_mul(weights.k) >= PARALLEL_PRODUCTS
 }
 
 /// How many of a matrix's `n` rows a job takes, when `groups` matrices are to be shared out: a
-/// multiple of `unit`, at most `most`, and as even as can be.
-pub(super) fn rows_per_job(n: usize, groups: usize, unit: usize, most: usize) -> usize {
+/// multiple of [`BLOCK`], at most `most`, and as even as can be.
+pub(super) fn rows_per_job(n: usize, groups: usize, most: usize) -> usize {
     let pieces = (JOBS_PER_THREAD * pool::threads()).div_ceil(groups.max(1)).max(n.div_ceil(most));
-    n.div_ceil(pieces).next_multiple_of(unit).max(unit)
+    n.div_ceil(pieces).next_multiple_of(BLOCK).max(BLOCK)
 }
 
 /// What a kernel multiplies: `rows` rows of `k` weights by some tokens.

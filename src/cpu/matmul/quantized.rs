@@ -13,10 +13,10 @@ use super::unpack::{Block, Class, Header, Unpack};
 use super::{Product, for_each_tile};
 use crate::cpu::simd::{CACHE_LINE, Dot, Lanes, Simd, WideCodes, unroll};
 
-/// Runs of 32 weights in a staged chunk: a multiple of 8, the most in a block.
-const STAGED_RUNS: usize = 8;
-/// How far ahead of its use a panel is prefetched, when it is not staged.
-const PREFETCH_BYTES: usize = 2048;
+/// Runs of 32 weights in a chunk: as many as the longest block has.
+const CHUNK_RUNS: usize = 8;
+/// How far ahead of the end of a chunk the unstaged kernel prefetches.
+const PREFETCH_BYTES: usize = 512;
 
 /// Whether codes of this class take two products, one for each nibble.
 const fn in_nibbles<S: Simd, C: Class>() -> bool {
@@ -133,18 +133,26 @@ unsafe fn accumulate<S: Simd, C: Class, const T: usize>(
     });
 }
 
-/// The bytes that a product reads, and those that follow them.
+/// The `len` bytes from `start` on that are being read, and those that will be read next.
 #[derive(Clone, Copy)]
 struct Stream {
-    end: *const u8,
+    start: *const u8,
+    len: usize,
     next: *const u8,
 }
 
 impl Stream {
     #[inline(always)]
-    fn ahead(self, at: *const u8, distance: usize) -> *const u8 {
-        let at = at.wrapping_add(distance);
-        if at < self.end { at } else { self.next.wrapping_add(at.addr() - self.end.addr()) }
+    fn new(product: Product, panels: usize) -> Self {
+        Self { start: product.weights, len: panels * product.stride, next: product.next }
+    }
+
+    #[inline(always)]
+    fn at(self, offset: usize) -> *const u8 {
+        match offset.checked_sub(self.len) {
+            Some(beyond) => self.next.wrapping_add(beyond),
+            None => self.start.wrapping_add(offset),
+        }
     }
 }
 
@@ -187,19 +195,17 @@ unsafe fn for_each_run<S: Simd, U: Unpack>(
 /// `product`'s panels of `U` are readable, and its `xs` are rows of `Inputs` in `Form::Int8`.
 pub(super) unsafe fn multiply<S: Simd, U: Unpack>(s: S, product: Product, out: &mut [Lanes]) {
     let (panels, runs, xs) = (product.panels(), product.k / 32, product.xs);
-    let stream =
-        Stream { end: product.weights.wrapping_add(panels * product.stride), next: product.next };
-    if const { S::DIRECT_TOKENS > 0 } {
+    if const { S::DIRECT_TOKENS > 0 }  {
         // SAFETY: the caller's promise.
         unsafe {
             match xs.len() {
-                1 => return direct::<S, U, 1>(s, product, stream, out),
-                2 => return direct::<S, U, 2>(s, product, stream, out),
+                1 => return direct::<S, U, 1>(s, product, out),
+                2 => return direct::<S, U, 2>(s, product, out),
                 3 if const { S::DIRECT_TOKENS >= 3 } => {
-                    return direct::<S, U, 3>(s, product, stream, out);
+                    return direct::<S, U, 3>(s, product, out);
                 }
                 4 if const { S::DIRECT_TOKENS >= 4 } => {
-                    return direct::<S, U, 4>(s, product, stream, out);
+                    return direct::<S, U, 4>(s, product, out);
                 }
                 _ => {}
             }
@@ -207,20 +213,20 @@ pub(super) unsafe fn multiply<S: Simd, U: Unpack>(s: S, product: Product, out: &
     }
 
     out.fill(Lanes::ZERO);
-    let mut staged = [const { MaybeUninit::<Staged<S>>::uninit() }; STAGED_RUNS];
+    let mut staged = [const { MaybeUninit::<Staged<S>>::uninit() }; CHUNK_RUNS];
     // SAFETY: every field of `Staged` may be uninitialised.
-    let staged = unsafe { &mut *staged.as_mut_ptr().cast::<[Staged<S>; STAGED_RUNS]>() };
-    let run_bytes = U::BYTES / U::RUNS;
-    for panel in 0..panels {
-        for first in (0..runs).step_by(STAGED_RUNS) {
-            let staged = &mut staged[..STAGED_RUNS.min(runs - first)];
-            let start = product.weights.wrapping_add(panel * product.stride + first * run_bytes);
+    let staged = unsafe { &mut *staged.as_mut_ptr().cast::<[Staged<S>; CHUNK_RUNS]>() };
+    let (run_bytes, stream) = (U::BYTES / U::RUNS, Stream::new(product, panels));
+for panel in 0..panels {
+        for first in (0..runs).step_by(CHUNK_RUNS) {
+            let staged = &mut staged[..CHUNK_RUNS.min(runs - first)];
+            let offset = panel * product.stride + first * run_bytes;
             // SAFETY: the chunk is whole blocks of the panel, and the tiles read what it wrote.
             unsafe {
-                stage::<S, U>(s, start, staged);
+                stage::<S, U>(s, stream.at(offset), staged);
                 // The tiles share the prefetching of the next chunk, a line or more a run.
-                let mut ahead = stream.ahead(start, staged.len() * run_bytes);
-                let mut lines = run_bytes.div_ceil(CACHE_LINE) * STAGED_RUNS;
+                let mut ahead = stream.at(offset + staged.len() * run_bytes);
+                let mut lines = run_bytes.div_ceil(CACHE_LINE) * CHUNK_RUNS;
                 let each = lines.div_ceil(xs.len().div_ceil(S::PANEL_TOKENS) * staged.len());
                 for_each_tile!(xs.len(), S::PANEL_TOKENS, |T, token| {
                     let chunk = Chunk {
@@ -243,45 +249,45 @@ pub(super) unsafe fn multiply<S: Simd, U: Unpack>(s: S, product: Product, out: &
     }
 }
 
+/// Walks the two halves of the rows side by side, a chunk of each in turn: memory serves two
+/// streams a quarter faster than one.
+///
 /// # Safety
 /// As [`multiply`], with `T` tokens.
-unsafe fn direct<S: Simd, U: Unpack, const T: usize>(
-    s: S,
-    product: Product,
-    stream: Stream,
-    out: &mut [Lanes],
-) {
-    let xs: [_; T] = std::array::from_fn(|t| product.xs[t]);
-    s.run(
-        #[inline(always)]
-        move || {
-            let (panels, run_bytes) = (product.panels(), U::BYTES / U::RUNS);
-            for panel in 0..panels {
-                let start = product.weights.wrapping_add(panel * product.stride);
-                let mut sums = [s.splat(0.0); T];
-                // SAFETY: the caller's promise.
-                unsafe {
-                    for_each_run::<S, U>(
-                        s,
-                        start,
-                        product.k / 32,
-                        #[inline(always)]
-                        |index, run| {
-                            prefetch(
-                                s,
-                                stream.ahead(start.wrapping_add(index * run_bytes), PREFETCH_BYTES),
-                                run_bytes,
-                            );
-                            accumulate::<S, U::Class, T>(s, run, (xs, index), &mut sums);
-                        },
-                    );
-                }
-                for t in 0..T {
-                    s.store(&mut out[t * panels + panel], sums[t]);
+unsafe fn direct<S: Simd, U: Unpack, const T: usize>(s: S, product: Product, out: &mut [Lanes]) {
+    out.fill(Lanes::ZERO);
+    s.run(#[inline(always)] move || {
+        let xs: [_; T] = std::array::from_fn(|t| product.xs[t]);
+        let (panels, runs, run_bytes) = (product.panels(), product.k / 32, U::BYTES / U::RUNS);
+        let half = panels.div_ceil(2);
+        let stream = Stream::new(product, half);
+        let second = if panels > 1 { stream.len } else { 0 };
+        for row in 0..half {
+            for first in (0..runs).step_by(CHUNK_RUNS) {
+                let (count, offset) = (CHUNK_RUNS.min(runs - first), row * product.stride + first * run_bytes);
+                let mut ahead = offset + CHUNK_RUNS * run_bytes + PREFETCH_BYTES;
+                for panel in (row..panels).step_by(half) {
+                    let start = product.weights.wrapping_add(panel * product.stride + first * run_bytes);
+                    let mut sums = [s.splat(0.0); T];
+                    for t in 0..T {
+                        sums[t] = s.load(&out[t * panels + panel]);
+                    }
+                    // SAFETY: the caller's promise; the chunk is whole blocks of the panel.
+                    unsafe {
+                        for_each_run::<S, U>(s, start, count, #[inline(always)] |index, run| {
+                            prefetch(s, stream.at(ahead), run_bytes / 2);
+                            prefetch(s, stream.at(ahead).wrapping_add(second), run_bytes / 2);
+                            ahead += run_bytes / 2;
+                            accumulate::<S, U::Class, T>(s, run, (xs, first + index), &mut sums);
+                        });
+                    }
+                    for t in 0..T {
+                        s.store(&mut out[t * panels + panel], sums[t]);
+                    }
                 }
             }
-        },
-    );
+        }
+    });
 }
 
 /// # Safety

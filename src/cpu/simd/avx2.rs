@@ -3,9 +3,9 @@
 use std::arch::{asm, x86_64::*};
 use std::mem::transmute;
 
-use super::{Dot, LANE_NUMBERS, LANES, Simd, WideCodes, intrinsics, unroll, x86_features};
+use super::{Dot, LANE_NUMBERS, LANES, Simd, WideCodes, intrinsics, unroll, features};
 
-x86_features!("avx2", "fma", "f16c", "bmi1", "popcnt");
+features!(is_x86_feature_detected: "avx2", "fma", "f16c", "bmi1", "popcnt");
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(());

@@ -8,6 +8,8 @@
 pub(super) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(super) mod avx512;
+#[cfg(target_arch = "aarch64")]
+pub(super) mod neon;
 pub(super) mod portable;
 #[cfg(test)]
 mod tests;
@@ -261,22 +263,22 @@ macro_rules! unroll {
 pub(super) use unroll;
 
 /// Writes a tier's features once, for both its detection and its `Simd::run`.
-#[cfg(target_arch = "x86_64")]
-macro_rules! x86_features {
-    ($($feature:tt),*) => {
-        fn detected() -> bool {
-            $(is_x86_feature_detected!($feature))&&*
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! features {
+    ($detect:ident: $($feature:tt),*) => {
+        pub(super) fn detected() -> bool {
+            [$(std::arch::$detect!($feature)),*].iter().all(|&found| found)
         }
 
         $(#[target_feature(enable = $feature)])*
         #[inline(never)]
-        fn enter<R>(kernel: impl FnOnce() -> R) -> R {
+        pub(super) fn enter<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
     };
 }
-#[cfg(target_arch = "x86_64")]
-use x86_features;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use features;
 
 /// Defines `Simd` methods whose bodies are intrinsics that touch no memory.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
