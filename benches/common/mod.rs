@@ -38,7 +38,11 @@ pub fn stock_router(logits: &Tensor, k: usize) -> candle_core::Result<(Tensor, T
 }
 
 /// A stack of random matrices, and the distinct ones in it as F32.
-pub fn stack(format: Format, dims: (usize, usize, usize), device: &Device) -> Result<(ExpertWeights, Tensor)> {
+pub fn stack(
+    format: Format,
+    dims: (usize, usize, usize),
+    device: &Device,
+) -> Result<(ExpertWeights, Tensor)> {
     let distinct = ExpertWeights::quantize(&normal(0.02, &[DISTINCT, dims.1, dims.2])?, format)?;
     let bytes = distinct.to_bytes()?;
     let bytes = bytes.repeat(dims.0.div_ceil(DISTINCT));
@@ -48,6 +52,9 @@ pub fn stack(format: Format, dims: (usize, usize, usize), device: &Device) -> Re
 
 pub struct Layer {
     pub layer: MoeLayer,
+    pub router: Tensor,
+    /// Gate, up and down.
+    pub weights: [ExpertWeights; 3],
     /// The distinct gate, up and down matrices, on the CPU.
     distinct: [Tensor; 3],
 }
@@ -58,9 +65,16 @@ impl Layer {
         let gate = stack(format, (experts, intermediate, hidden), device)?;
         let up = stack(format, (experts, intermediate, hidden), device)?;
         let down = stack(format, (experts, hidden, intermediate), device)?;
-        let router = Linear::new(normal(0.02, &[experts, hidden])?.to_device(device)?, None);
-        let layer = MoeLayer::new(router, Router::top_k(top_k), Experts::new(gate.0, up.0, down.0)?)?;
-        Ok(Self { layer, distinct: [gate.1, up.1, down.1] })
+        let router = normal(0.02, &[experts, hidden])?.to_device(device)?;
+        let experts = Experts::new(gate.0.clone(), up.0.clone(), down.0.clone())?;
+        let layer =
+            MoeLayer::new(Linear::new(router.clone(), None), Router::top_k(top_k), experts)?;
+        Ok(Self {
+            layer,
+            router,
+            weights: [gate.0, up.0, down.0],
+            distinct: [gate.1, up.1, down.1],
+        })
     }
 
     /// Checks the last token of the layer's output for `xs` against plain candle.
@@ -71,7 +85,9 @@ impl Layer {
         let mut expected = x.zeros_like()?;
         let weights = routing.weights().get(last)?.to_vec1::<f32>()?;
         for (id, weight) in routing.ids().get(last)?.to_vec1::<u32>()?.into_iter().zip(weights) {
-            let project = |stack: usize, x: &Tensor| x.matmul(&self.distinct[stack].get(id as usize % DISTINCT)?.t()?);
+            let project = |stack: usize, x: &Tensor| {
+                x.matmul(&self.distinct[stack].get(id as usize % DISTINCT)?.t()?)
+            };
             let hidden = (project(0, &x)?.silu()? * project(1, &x)?)?;
             expected = (expected + (project(2, &hidden)? * f64::from(weight))?)?;
         }

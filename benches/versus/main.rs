@@ -76,7 +76,8 @@ impl Limits {
             Format::BF16 => self.get("bf16").or(self.get("f32")),
             _ => self.get("int8"),
         };
-        let (memory, arithmetic) = (bytes / self.get("read")? / micros, operations / arithmetic? / micros);
+        let (memory, arithmetic) =
+            (bytes / self.get("read")? / micros, operations / arithmetic? / micros);
         let name = if memory > arithmetic { "memory" } else { "arithmetic" };
         Some(format!("{:.0}% of {name}", 100.0 * memory.max(arithmetic)))
     }
@@ -90,7 +91,8 @@ struct Table<'a> {
 
 impl<'a> Table<'a> {
     fn new(title: &str, last: &str, peers: &'a [Peer]) -> Self {
-        let names: String = peers.iter().map(|peer| format!(" {} | speed-up |", peer.name)).collect();
+        let names: String =
+            peers.iter().map(|peer| format!(" {} | speed-up |", peer.name)).collect();
         println!("\n| {title} | ours |{names} {last} |\n|{}", "---|".repeat(3 + 2 * peers.len()));
         Self { peers, ratios: Vec::new() }
     }
@@ -100,7 +102,11 @@ impl<'a> Table<'a> {
             Some(time) => format!(" {:.2} | {:.2} |", time / unit, time / ours),
             None => " | |".into(),
         };
-        println!("| {case} | {:.2} |{} {last} |", ours / unit, peers.iter().map(cell).collect::<String>());
+        println!(
+            "| {case} | {:.2} |{} {last} |",
+            ours / unit,
+            peers.iter().map(cell).collect::<String>()
+        );
         self.ratios.push((case, peers.iter().map(|time| time.map(|time| time / ours)).collect()));
     }
 
@@ -111,7 +117,10 @@ impl<'a> Table<'a> {
             let logs: Vec<_> = cases.filter_map(|row| row.1[peer]).map(f64::ln).collect();
             format!(" | {:.2} |", (logs.iter().sum::<f64>() / logs.len() as f64).exp())
         };
-        println!("| geometric mean{suffix} | |{} |", (0..self.peers.len()).map(cell).collect::<String>());
+        println!(
+            "| geometric mean{suffix} | |{} |",
+            (0..self.peers.len()).map(cell).collect::<String>()
+        );
     }
 }
 
@@ -135,7 +144,8 @@ fn router(rounds: &Rounds, threads: usize) -> Result<()> {
     for (experts, tokens) in [(128, 1), (128, 512), (256, 4096)] {
         let pool = normal(1.0, &[tokens + SPARE_ROWS, experts])?;
         check("the router", router.route(&pool)?.weights(), &stock_router(&pool, 8)?.0, 1e-9)?;
-        let fresh = || Ok(pool.narrow(0, rand::random_range(0..SPARE_ROWS), tokens)?.force_contiguous()?);
+        let fresh =
+            || Ok(pool.narrow(0, rand::random_range(0..SPARE_ROWS), tokens)?.force_contiguous()?);
         let times = rounds.run(&[format!("router {experts} 8 {tokens} {threads}")], || {
             time(rounds.seconds, fresh, |logits| router.route(logits))
         })?;
@@ -146,25 +156,42 @@ fn router(rounds: &Rounds, threads: usize) -> Result<()> {
 }
 
 fn layer(options: &Options, rounds: &Rounds, threads: usize, limits: &Limits) -> Result<()> {
-    let [experts, top_k, hidden, intermediate] = options.shape[..] else { unreachable!("clap takes four") };
+    let [experts, top_k, hidden, intermediate] = options.shape[..] else {
+        unreachable!("clap takes four")
+    };
     let title = format!("layer ({experts}, {top_k}, {hidden}, {intermediate}), tokens, ms");
     let mut table = Table::new(&title, "limit", &rounds.peers);
     for &format in &options.formats {
-        let layer = Layer::new(Shape { experts, top_k, hidden, intermediate }, format, &Device::Cpu)?;
-        let row = candle_moe_ops::ExpertWeights::quantize(&normal(1.0, &[1, 1, 256])?, format)?;
-        let expert_bytes = 3 * hidden * intermediate * row.to_bytes()?.len() / 256;
+        let layer =
+            Layer::new(Shape { experts, top_k, hidden, intermediate }, format, &Device::Cpu)?;
+        let mut expert_bytes = 0;
+        for weights in &layer.weights {
+            expert_bytes += weights.narrow(0, 1)?.to_bytes()?.len();
+        }
+        let router_bytes = layer.router.elem_count() * size_of::<f32>();
         for &tokens in &options.tokens {
             let pool = normal(1.0, &[tokens + SPARE_ROWS, hidden])?;
-            let fresh = || Ok(pool.narrow(0, rand::random_range(0..SPARE_ROWS), tokens)?.force_contiguous()?);
+            let fresh = || {
+                Ok(pool.narrow(0, rand::random_range(0..SPARE_ROWS), tokens)?.force_contiguous()?)
+            };
             let xs = fresh()?;
             layer.check(&xs)?;
-            let arguments = format!("layer {format} {experts} {top_k} {hidden} {intermediate} {tokens} {threads}");
-            let times = rounds.run(&[format!("{arguments} 0"), format!("{arguments} 1")], || {
-                time(rounds.seconds, fresh, |xs| layer.layer.forward(xs))
-            })?;
-            let picked: HashSet<u32> = layer.layer.route(&xs)?.ids().flatten_all()?.to_vec1()?.into_iter().collect();
+            let arguments = format!(
+                "layer {format} {experts} {top_k} {hidden} {intermediate} {tokens} {threads}"
+            );
+            let times = rounds
+                .run(&[format!("{arguments} 0"), format!("{arguments} 1")], || {
+                    time(rounds.seconds, fresh, |xs| layer.layer.forward(xs))
+                })?;
+            let picked: HashSet<u32> =
+                layer.layer.route(&xs)?.ids().flatten_all()?.to_vec1()?.into_iter().collect();
             let operations = 6 * tokens * top_k * hidden * intermediate;
-            let share = limits.share(format, (picked.len() * expert_bytes) as f64, operations as f64, times.0);
+            let share = limits.share(
+                format,
+                (picked.len() * expert_bytes + router_bytes) as f64,
+                operations as f64,
+                times.0,
+            );
             table.row(format!("{format}, {tokens}"), times, 1e3, &share.unwrap_or_default());
         }
     }
@@ -184,7 +211,8 @@ fn main() -> Result<()> {
     let threads = candle_core::utils::barrier_pool().n_workers() + 1;
     println!("tier {}, {threads} threads", backend_name(&Device::Cpu)?);
     limits.0.lines().for_each(|line| println!("limit: {line}"));
-    let rounds = Rounds { peers: options.peer.clone(), count: options.rounds, seconds: options.seconds };
+    let rounds =
+        Rounds { peers: options.peer.clone(), count: options.rounds, seconds: options.seconds };
     options.ops.iter().try_for_each(|op| match op {
         Op::Softmax => softmax(&rounds, threads),
         Op::Router => router(&rounds, threads),

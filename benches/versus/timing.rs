@@ -27,7 +27,11 @@ impl Peer {
         match output.status.code() {
             Some(0) => Ok(Some(String::from_utf8(output.stdout)?.trim().parse()?)),
             Some(UNSUPPORTED) => Ok(None),
-            _ => bail!("{} {arguments} failed: {}", self.name, String::from_utf8_lossy(&output.stderr)),
+            _ => bail!(
+                "{} {arguments} failed: {}",
+                self.name,
+                String::from_utf8_lossy(&output.stderr)
+            ),
         }
     }
 }
@@ -64,7 +68,11 @@ pub struct Rounds {
 impl Rounds {
     /// The median over rounds of `ours`, and of each peer on the `variants` of its arguments.
     /// The first round finds each peer's fastest variant, and later rounds run that one.
-    pub fn run(&self, variants: &[String], mut ours: impl FnMut() -> Result<f64>) -> Result<(f64, Vec<Option<f64>>)> {
+    pub fn run(
+        &self,
+        variants: &[String],
+        mut ours: impl FnMut() -> Result<f64>,
+    ) -> Result<(f64, Vec<Option<f64>>)> {
         let mut own = Vec::new();
         let mut peers = vec![(variants, Vec::new()); self.peers.len()];
         for _ in 0..self.count {

@@ -40,8 +40,9 @@ impl ExpertLoop {
         quantized: bool,
     ) -> Result<Self> {
         let experts = (0..weights[0].dims().0).map(|expert| {
-            let matrix =
-                |i: usize| copy(&weights[i].narrow(expert, 1)?, quantized, router.device());
+            let matrix = |i: usize| {
+                candle_matrix(&weights[i].narrow(expert, 1)?, quantized, router.device())
+            };
             Ok([matrix(0)?, matrix(1)?, matrix(2)?])
         });
         Ok(Self { router: router.clone(), top_k, experts: experts.collect::<Result<_>>()? })
@@ -65,7 +66,8 @@ impl ExpertLoop {
     }
 }
 
-fn copy(matrix: &ExpertWeights, quantized: bool, device: &Device) -> Result<QMatMul> {
+/// One matrix as candle's models hold it.
+pub fn candle_matrix(matrix: &ExpertWeights, quantized: bool, device: &Device) -> Result<QMatMul> {
     let (_, n, k) = matrix.dims();
     match candle_type(matrix.format()).filter(|_| quantized) {
         Some(dtype) => QMatMul::from_qtensor(qtensor_from_ggml(

@@ -92,8 +92,8 @@ const fn step<S: Simd, E: Element>() -> usize {
 struct Prefetch {
     at: *const u8,
     /// From the block's first half to its second: two streams are served faster than one.
-second: usize,
-/// The tiles that share the walk.
+    second: usize,
+    /// The tiles that share the walk.
     token_tiles: usize,
 }
 

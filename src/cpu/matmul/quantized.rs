@@ -195,7 +195,7 @@ unsafe fn for_each_run<S: Simd, U: Unpack>(
 /// `product`'s panels of `U` are readable, and its `xs` are rows of `Inputs` in `Form::Int8`.
 pub(super) unsafe fn multiply<S: Simd, U: Unpack>(s: S, product: Product, out: &mut [Lanes]) {
     let (panels, runs, xs) = (product.panels(), product.k / 32, product.xs);
-    if const { S::DIRECT_TOKENS > 0 }  {
+    if const { S::DIRECT_TOKENS > 0 } {
         // SAFETY: the caller's promise.
         unsafe {
             match xs.len() {
@@ -217,7 +217,7 @@ pub(super) unsafe fn multiply<S: Simd, U: Unpack>(s: S, product: Product, out: &
     // SAFETY: every field of `Staged` may be uninitialised.
     let staged = unsafe { &mut *staged.as_mut_ptr().cast::<[Staged<S>; CHUNK_RUNS]>() };
     let (run_bytes, stream) = (U::BYTES / U::RUNS, Stream::new(product, panels));
-for panel in 0..panels {
+    for panel in 0..panels {
         for first in (0..runs).step_by(CHUNK_RUNS) {
             let staged = &mut staged[..CHUNK_RUNS.min(runs - first)];
             let offset = panel * product.stride + first * run_bytes;
@@ -256,38 +256,59 @@ for panel in 0..panels {
 /// As [`multiply`], with `T` tokens.
 unsafe fn direct<S: Simd, U: Unpack, const T: usize>(s: S, product: Product, out: &mut [Lanes]) {
     out.fill(Lanes::ZERO);
-    s.run(#[inline(always)] move || {
-        let xs: [_; T] = std::array::from_fn(|t| product.xs[t]);
-        let (panels, runs, run_bytes) = (product.panels(), product.k / 32, U::BYTES / U::RUNS);
-        let half = panels.div_ceil(2);
-        let stream = Stream::new(product, half);
-        let second = if panels > 1 { stream.len } else { 0 };
-        for row in 0..half {
-            for first in (0..runs).step_by(CHUNK_RUNS) {
-                let (count, offset) = (CHUNK_RUNS.min(runs - first), row * product.stride + first * run_bytes);
-                let mut ahead = offset + CHUNK_RUNS * run_bytes + PREFETCH_BYTES;
-                for panel in (row..panels).step_by(half) {
-                    let start = product.weights.wrapping_add(panel * product.stride + first * run_bytes);
-                    let mut sums = [s.splat(0.0); T];
-                    for t in 0..T {
-                        sums[t] = s.load(&out[t * panels + panel]);
-                    }
-                    // SAFETY: the caller's promise; the chunk is whole blocks of the panel.
-                    unsafe {
-                        for_each_run::<S, U>(s, start, count, #[inline(always)] |index, run| {
-                            prefetch(s, stream.at(ahead), run_bytes / 2);
-                            prefetch(s, stream.at(ahead).wrapping_add(second), run_bytes / 2);
-                            ahead += run_bytes / 2;
-                            accumulate::<S, U::Class, T>(s, run, (xs, first + index), &mut sums);
-                        });
-                    }
-                    for t in 0..T {
-                        s.store(&mut out[t * panels + panel], sums[t]);
+    s.run(
+        #[inline(always)]
+        move || {
+            let xs: [_; T] = std::array::from_fn(|t| product.xs[t]);
+            let (panels, runs, run_bytes) = (product.panels(), product.k / 32, U::BYTES / U::RUNS);
+            let half = panels.div_ceil(2);
+            let stream = Stream::new(product, half);
+            let second = if panels > 1 { stream.len } else { 0 };
+            for row in 0..half {
+                for first in (0..runs).step_by(CHUNK_RUNS) {
+                    let (count, offset) =
+                        (CHUNK_RUNS.min(runs - first), row * product.stride + first * run_bytes);
+                    let mut ahead = offset + CHUNK_RUNS * run_bytes + PREFETCH_BYTES;
+                    for panel in (row..panels).step_by(half) {
+                        let start = product
+                            .weights
+                            .wrapping_add(panel * product.stride + first * run_bytes);
+                        let mut sums = [s.splat(0.0); T];
+                        for t in 0..T {
+                            sums[t] = s.load(&out[t * panels + panel]);
+                        }
+                        // SAFETY: the caller's promise; the chunk is whole blocks of the panel.
+                        unsafe {
+                            for_each_run::<S, U>(
+                                s,
+                                start,
+                                count,
+                                #[inline(always)]
+                                |index, run| {
+                                    prefetch(s, stream.at(ahead), run_bytes / 2);
+                                    prefetch(
+                                        s,
+                                        stream.at(ahead).wrapping_add(second),
+                                        run_bytes / 2,
+                                    );
+                                    ahead += run_bytes / 2;
+                                    accumulate::<S, U::Class, T>(
+                                        s,
+                                        run,
+                                        (xs, first + index),
+                                        &mut sums,
+                                    );
+                                },
+                            );
+                        }
+                        for t in 0..T {
+                            s.store(&mut out[t * panels + panel], sums[t]);
+                        }
                     }
                 }
             }
-        }
-    });
+        },
+    );
 }
 
 /// # Safety

@@ -3,7 +3,7 @@
 use std::arch::{asm, x86_64::*};
 use std::mem::transmute;
 
-use super::{Dot, LANE_NUMBERS, LANES, Simd, WideCodes, intrinsics, unroll, features};
+use super::{Dot, LANE_NUMBERS, LANES, Simd, WideCodes, features, intrinsics, unroll};
 
 features!(is_x86_feature_detected: "avx2", "fma", "f16c", "bmi1", "popcnt");
 

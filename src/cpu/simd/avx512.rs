@@ -3,7 +3,7 @@
 use std::arch::{asm, x86_64::*};
 use std::mem::transmute;
 
-use super::{Dot, LANES, Simd, WideCodes, intrinsics, unroll, features};
+use super::{Dot, LANES, Simd, WideCodes, features, intrinsics, unroll};
 
 features!(is_x86_feature_detected: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni", "bmi1", "popcnt");
 

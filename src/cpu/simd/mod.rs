@@ -47,10 +47,10 @@ pub(super) fn floats_mut(lanes: &mut [Lanes]) -> &mut [f32] {
 pub(super) enum WideCodes {
     Unsigned,
     /// Less 128.
-    #[cfg_attr(not(target_arch = "aarch64"), expect(dead_code))]
+    #[cfg_attr(not(target_arch = "aarch64"), allow(dead_code))]
     Signed,
     /// One product for each nibble.
-    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     Nibbles,
 }
 
@@ -101,7 +101,7 @@ pub(super) unsafe trait Simd: Copy + Send + Sync + 'static {
     fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
     /// `b` if either is NaN, here and in [`min`](Self::min).
     fn max(self, a: Self::F, b: Self::F) -> Self::F;
-    
+
     fn min(self, a: Self::F, b: Self::F) -> Self::F;
     /// Unspecified if a lane is NaN.
     fn reduce_max(self, a: Self::F) -> f32;

@@ -217,12 +217,18 @@ unsafe impl<const LEVEL: u8> Simd for Neon<LEVEL> {
     }
 
     #[inline(always)]
-    unsafe fn dot<const T: usize>(self, dot: Dot, codes: impl Fn(usize) -> I, xs: [*const i8; T]) -> [I; T] {
+    unsafe fn dot<const T: usize>(
+        self,
+        dot: Dot,
+        codes: impl Fn(usize) -> I,
+        xs: [*const i8; T],
+    ) -> [I; T] {
         let mut sums = [self.splat_int(0); T];
         // SAFETY: `self` proves the features of its level, and the caller that `dot.words` words,
         // a multiple of four, are readable.
         unsafe {
-            let four_words = |t: usize, word: usize| vreinterpretq_s32_s8(vld1q_s8(xs[t].add(word / 4 * 16)));
+            let four_words =
+                |t: usize, word: usize| vreinterpretq_s32_s8(vld1q_s8(xs[t].add(word / 4 * 16)));
             if const { LEVEL == I8MM && T == 2 } {
                 // Zipping two words gives eight bytes each of two rows, which meet both tokens.
                 let (mut low, mut high) = (self.splat_int(0), self.splat_int(0));
@@ -235,7 +241,8 @@ unsafe impl<const LEVEL: u8> Simd for Neon<LEVEL> {
                     }
                 });
                 for quarter in 0..4 {
-                    [sums[0][quarter], sums[T - 1][quarter]] = zip_halves(low[quarter], high[quarter]);
+                    [sums[0][quarter], sums[T - 1][quarter]] =
+                        zip_halves(low[quarter], high[quarter]);
                 }
             } else {
                 unroll!(word in [0, 1, 2, 3, 4, 5, 6, 7] {
@@ -288,5 +295,8 @@ fn widen_words(words: [uint16x4_t; 4]) -> I {
 #[target_feature(enable = "neon")]
 #[inline]
 fn zip_halves(a: int32x4_t, b: int32x4_t) -> [int32x4_t; 2] {
-    [vcombine_s32(vget_low_s32(a), vget_low_s32(b)), vcombine_s32(vget_high_s32(a), vget_high_s32(b))]
+    [
+        vcombine_s32(vget_low_s32(a), vget_low_s32(b)),
+        vcombine_s32(vget_high_s32(a), vget_high_s32(b)),
+    ]
 }

@@ -11,7 +11,8 @@ use crate::cpu::tier::{Kernel, Tier};
 type Bits = [u32; LANES];
 
 fn random_floats(rng: &mut StdRng) -> Lanes {
-    const SPECIAL: [f32; 8] = [0.0, -0.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, 1.0, 65520.0, 1e-7];
+    const SPECIAL: [f32; 8] =
+        [0.0, -0.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, 1.0, 65520.0, 1e-7];
     Lanes(std::array::from_fn(|_| match rng.random_range(0..4) {
         0 => SPECIAL[rng.random_range(0..SPECIAL.len())],
         _ => rng.random_range(-100.0..100.0),
@@ -25,10 +26,12 @@ fn results<S: Simd>(s: S, seed: u64) -> Vec<(&'static str, Bits)> {
     // Products and sums of these are exact, so fusing and ordering make no difference.
     let whole = Lanes(std::array::from_fn(|_| rng.random_range(-999..999) as f32));
     let finite = s.load(&Lanes(std::array::from_fn(|_| rng.random_range(-9.0..9.0))));
-    let [i, j] = [(); 2].map(|()| s.to_bits(s.load(&Lanes(rng.random::<Bits>().map(f32::from_bits)))));
+    let [i, j] =
+        [(); 2].map(|()| s.to_bits(s.load(&Lanes(rng.random::<Bits>().map(f32::from_bits)))));
     let (shift, len) = (rng.random_range(0..32), rng.random_range(0..=LANES));
     let (bytes, words): ([u8; LANES], [u16; LANES]) = rng.random();
-    let float = |value: S::F| s.to_array(value).map(|x| if x.is_nan() { f32::NAN } else { x }.to_bits());
+    let float =
+        |value: S::F| s.to_array(value).map(|x| if x.is_nan() { f32::NAN } else { x }.to_bits());
     let int = |value: S::I| s.to_array(s.as_float(value)).map(f32::to_bits);
     let w = s.load(&whole);
     vec![
@@ -69,23 +72,33 @@ fn results<S: Simd>(s: S, seed: u64) -> Vec<(&'static str, Bits)> {
 /// `dot` against a plain sum, on random codes and on the extremes that could saturate.
 fn check_dot<S: Simd, const T: usize>(s: S, rng: &mut StdRng) {
     let widest = if S::WIDE_CODES == WideCodes::Nibbles { 63 } else { 255 };
-    for (words, max, factor) in [(8, 15, 1), (8, 15, 16), (4, 15, 1), (8, 31, 1), (4, 63, 1), (8, widest, 1)] {
+    for (words, max, factor) in
+        [(8, 15, 1), (8, 15, 16), (4, 15, 1), (8, 31, 1), (4, 63, 1), (8, widest, 1)]
+    {
         let extreme = rng.random_bool(0.3);
         let signed = S::WIDE_CODES == WideCodes::Signed;
         let top = if signed { max.min(128) } else { max };
-        let codes: [[u8; 64]; 8] =
-            std::array::from_fn(|_| std::array::from_fn(|_| if extreme { top } else { rng.random_range(0..=max) }));
+        let codes: [[u8; 64]; 8] = std::array::from_fn(|_| {
+            std::array::from_fn(|_| if extreme { top } else { rng.random_range(0..=max) })
+        });
         let xs: [[i8; 32]; T] = std::array::from_fn(|t| {
-            std::array::from_fn(|_| if extreme { [127, -127][t % 2] } else { rng.random_range(-127..=127) })
+            std::array::from_fn(|_| {
+                if extreme { [127, -127][t % 2] } else { rng.random_range(-127..=127) }
+            })
         });
         // SAFETY: each word has 64 bytes, and each token 32, none of them -128.
         let sums = unsafe {
-            s.dot::<T>(Dot { words, max, factor }, |word| s.read_int(codes[word].as_ptr()), xs.each_ref().map(|x| x.as_ptr()))
+            s.dot::<T>(
+                Dot { words, max, factor },
+                |word| s.read_int(codes[word].as_ptr()),
+                xs.each_ref().map(|x| x.as_ptr()),
+            )
         };
         for (x, sums) in xs.iter().zip(sums) {
             let code = |byte: u8| if signed { i32::from(byte as i8) } else { i32::from(byte) };
             let expected: [f32; LANES] = std::array::from_fn(|lane| {
-                let terms = (0..4 * words).map(|k| code(codes[k / 4][4 * lane + k % 4]) * i32::from(x[k]));
+                let terms =
+                    (0..4 * words).map(|k| code(codes[k / 4][4 * lane + k % 4]) * i32::from(x[k]));
                 (terms.sum::<i32>() * i32::from(factor)) as f32
             });
             assert_eq!(s.to_array(s.to_float(sums)), expected, "dot of {words} words up to {max}");
@@ -98,7 +111,8 @@ fn check_parts<S: Simd>(s: S, rng: &mut StdRng) {
     let values: [f32; 2 * LANES] = std::array::from_fn(|_| rng.random_range(-20..20) as f32);
     let halves = values.map(|x| half::f16::from_f32(x).to_bits());
     let brains = values.map(|x| half::bf16::from_f32(x).to_bits());
-    let sum = |len: usize, term: fn(f32) -> f32| values[..len].iter().map(|&x| term(x)).sum::<f32>();
+    let sum =
+        |len: usize, term: fn(f32) -> f32| values[..len].iter().map(|&x| term(x)).sum::<f32>();
     // SAFETY: the arrays hold two registers' worth of values, and pairs are checked for.
     unsafe {
         let (half, brain) = (s.part_f16(halves.as_ptr()), s.part_bf16(brains.as_ptr()));
@@ -140,8 +154,12 @@ fn operations_match_their_portable_twins() {
 #[test]
 fn portable_widens_every_f16() {
     for bits in 0..=u16::MAX {
-        let (got, expected) = (Portable.widen_f16([bits; LANES])[0], half::f16::from_bits(bits).to_f32());
-        assert!(got.to_bits() == expected.to_bits() || got.is_nan() && expected.is_nan(), "{bits:#x}");
+        let (got, expected) =
+            (Portable.widen_f16([bits; LANES])[0], half::f16::from_bits(bits).to_f32());
+        assert!(
+            got.to_bits() == expected.to_bits() || got.is_nan() && expected.is_nan(),
+            "{bits:#x}"
+        );
     }
 }
 
@@ -158,9 +176,21 @@ impl Kernel for Bounds {
         for step in 1..=20_000 {
             let unit = step as f32 / 20_000.0;
             let x = 175.0 * unit - 87.0;
-            check("exp", x, math::exp(s, s.splat(x)), f64::from(x).exp(), 3e-7 + 6e-8 * f64::from(x.abs()));
+            check(
+                "exp",
+                x,
+                math::exp(s, s.splat(x)),
+                f64::from(x).exp(),
+                3e-7 + 6e-8 * f64::from(x.abs()),
+            );
             let x = 300.0 * unit * unit * if step % 2 == 0 { 1.0 } else { -1.0 };
-            check("softcap", x, math::softcap(s, s.splat(x), 50.0), 50.0 * (f64::from(x) / 50.0).tanh(), 2e-7);
+            check(
+                "softcap",
+                x,
+                math::softcap(s, s.splat(x), 50.0),
+                50.0 * (f64::from(x) / 50.0).tanh(),
+                2e-7,
+            );
             let expected = f64::from(unit).ln_1p() / f64::from(unit);
             check("ln_1p_ratio", unit, math::ln_1p_ratio(s, s.splat(unit)), expected, 3e-7);
         }

@@ -81,7 +81,7 @@ fn tile<S: Simd>(s: S, call: Call, row: usize, count: usize, scratch: &mut [Lane
         }
         for (lanes, max) in logits.iter_mut().zip(&mut maxima) {
             // NaN becomes `+inf`, as both policies treat them alike.
-let logit = s.min(s.load(lanes), s.splat(f32::INFINITY));
+            let logit = s.min(s.load(lanes), s.splat(f32::INFINITY));
             s.store(lanes, logit);
             *max = s.max(*max, logit);
         }
