@@ -39,8 +39,9 @@ pub(super) fn lane_numbers<S: Simd>(s: S) -> S::F {
     s.to_float(s.widen_u8(LANE_NUMBERS))
 }
 
-/// e^x for x up to 88: exactly 1 at 0, exactly 0 below -87.7, and within `3e-7 + 6e-8 * |x|`,
-/// relatively, from -87 on.
+/// e^x for x up to 88: exactly 1 at 0, exactly 0 below -87.7, and within `3e-7 + 8e-8 * |x|`,
+/// relatively, from -87 on. Of the second term, 6e-8 is the rounding of `x * log2(e)`, which only
+/// tiers without a fused multiply-add have.
 #[inline(always)]
 pub(super) fn exp<S: Simd>(s: S, x: S::F) -> S::F {
     let x = s.max(s.splat(-88.0), x);

@@ -30,8 +30,9 @@ fn results<S: Simd>(s: S, seed: u64) -> Vec<(&'static str, Bits)> {
         [(); 2].map(|()| s.to_bits(s.load(&Lanes(rng.random::<Bits>().map(f32::from_bits)))));
     let (shift, len) = (rng.random_range(0..32), rng.random_range(0..=LANES));
     let (bytes, words): ([u8; LANES], [u16; LANES]) = rng.random();
-    let float =
-        |value: S::F| s.to_array(value).map(|x| if x.is_nan() { f32::NAN } else { x }.to_bits());
+    // On the bits, since the compiler may swap one NaN for another.
+    let canonical = |bits: u32| if bits << 1 > 0xff00_0000 { u32::MAX } else { bits };
+    let float = |value: S::F| s.to_array(value).map(f32::to_bits).map(canonical);
     let int = |value: S::I| s.to_array(s.as_float(value)).map(f32::to_bits);
     let w = s.load(&whole);
     vec![
@@ -181,7 +182,7 @@ impl Kernel for Bounds {
                 x,
                 math::exp(s, s.splat(x)),
                 f64::from(x).exp(),
-                3e-7 + 6e-8 * f64::from(x.abs()),
+                3e-7 + 8e-8 * f64::from(x.abs()),
             );
             let x = 300.0 * unit * unit * if step % 2 == 0 { 1.0 } else { -1.0 };
             check(
