@@ -59,6 +59,7 @@ pub(super) enum WideCodes {
 pub(super) struct Dot {
     /// 4 or 8.
     pub words: usize,
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     pub max: u8,
     /// Multiplies the result: 1 or, for a high nibble, 16.
     pub factor: i16,
