@@ -91,6 +91,13 @@ pub(super) struct Run {
 }
 
 impl Run {
+    /// The inverse of [`adjacent_f32`](Self::adjacent_f32), with the type and step known at
+    /// compile time.
+    #[inline(always)]
+    pub fn of_f32(first: *mut f32) -> Self {
+        Buffer { start: first.cast(), dtype: DType::F32 }.run(0, 1)
+    }
+
     #[inline(always)]
     pub fn skip(self, count: usize) -> Self {
         Self { start: self.start + count * self.step, ..self }

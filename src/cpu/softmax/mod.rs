@@ -1,6 +1,7 @@
 //! Softmax: picks a kernel from the logical shape alone, so that the bits do not depend on the
 //! layout, on working in place or on the thread count.
 
+mod chunk;
 mod columns;
 mod double;
 mod rows;
