@@ -3,11 +3,12 @@
 use candle_core::{D, DType, Device, Module, Result, Tensor, bail};
 use candle_nn::Linear;
 
+use crate::ops::copy;
 use crate::ops::experts::Experts;
 use crate::ops::mul_mat_id::project;
 use crate::ops::router::{Router, Routing};
 use crate::ops::weights::ExpertWeights;
-use crate::spec::{ACTIVATION_TYPES, check_device, check_dtype};
+use crate::spec::{ACTIVATION_TYPES, check_device, check_dtype, checked_shape};
 
 const OP: &str = "MoeLayer";
 
@@ -163,7 +164,8 @@ impl MoeLayer {
         if xs.dims().last() != Some(&hidden) {
             bail!("{OP}: expected xs of shape [.., {hidden}], got {:?}", xs.dims())
         }
-        xs.to_dtype(DType::F32)
+        checked_shape(OP, xs.dims())?;
+        copy::to_dtype(xs, DType::F32)
     }
 
     /// The routed experts' weighted sum, plus the shared expert.

@@ -31,7 +31,7 @@ enum Op {
 struct Options {
     #[arg(long, value_delimiter = ',', default_value = "softmax,router,layer")]
     ops: Vec<Op>,
-    #[arg(long, value_delimiter = ',', default_value = "q4_0,q4_k,q6_k,q8_0,mxfp4,bf16,f16,f32")]
+    #[arg(long, value_delimiter = ',', default_value = "q4_0,q4_k,q6_k,q8_0,mxfp4,bf16")]
     formats: Vec<Format>,
     #[arg(long, value_delimiter = ',', default_value = "1,32,512")]
     tokens: Vec<usize>,
@@ -210,6 +210,9 @@ fn main() -> Result<()> {
     });
     let threads = candle_core::utils::barrier_pool().n_workers() + 1;
     println!("tier {}, {threads} threads", backend_name(&Device::Cpu)?);
+    if let Ok(mode) = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled") {
+        print!("huge pages: {mode}");
+    }
     limits.0.lines().for_each(|line| println!("limit: {line}"));
     let rounds =
         Rounds { peers: options.peer.clone(), count: options.rounds, seconds: options.seconds };

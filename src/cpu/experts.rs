@@ -60,9 +60,10 @@ pub(super) unsafe fn run<S: Simd>(
         }
     }
     let pick_bytes = |mlp: &Mlp| Form::of(s, &mlp.down).row_bytes(mlp.down.k) + size_of::<Pick>();
-    let token_bytes = forms.iter().map(|form| form.row_bytes(width)).sum::<usize>()
-        + spec.slots.saturating_mul(pick_bytes(&spec.routed))
+    let fixed_bytes = forms.iter().map(|form| form.row_bytes(width)).sum::<usize>()
         + shared.map_or(0, pick_bytes);
+    let token_bytes =
+        spec.slots.saturating_mul(pick_bytes(&spec.routed)).saturating_add(fixed_bytes);
 
     for tokens in grouping::chunks(spec.tokens, token_bytes) {
         let source = |row: usize| row_of(buffers, &spec.xs, tokens.start + row);
@@ -118,7 +119,7 @@ unsafe fn sets<'a, S: Simd>(
     // SAFETY: the ids, the weights and the shared logits have a row for each token.
     let (grouping, entry) = unsafe {
         (
-            Grouping::by_id(buffers, &spec.ids, (tokens.clone(), spec.slots), ids, |_, _| {}),
+            Grouping::by_id(buffers, &spec.ids, (tokens.clone(), spec.slots), ids, |_, _| {})?,
             |rows, pick: &Pick| row_of(buffers, rows, tokens.start + pick.token).get(pick.slot),
         )
     };

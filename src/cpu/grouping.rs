@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
+use candle_core::Result;
+
 use super::buffer::{Buffer, row_of};
+use super::memory;
 use crate::spec::Rows;
 
 /// The most slots in a group. It keeps a group's activations in L2, and cuts a popular expert
@@ -56,8 +59,8 @@ impl Grouping {
         (tokens, slots): (Range<usize>, usize),
         experts: Range<usize>,
         mut invalid: impl FnMut(usize, usize),
-    ) -> Self {
-        let mut picks = Vec::with_capacity(tokens.len() * slots);
+    ) -> Result<Self> {
+        let mut picks = memory::reserve(tokens.len() * slots, false)?;
         for (token, row) in tokens.enumerate() {
             let ids = row_of(buffers, ids, row);
             for slot in 0..slots {
@@ -71,7 +74,7 @@ impl Grouping {
             }
         }
         picks.sort_by_key(|pick| pick.expert);
-        Self::of_sorted(picks)
+        Ok(Self::of_sorted(picks))
     }
 
     /// Every token picks expert 0.

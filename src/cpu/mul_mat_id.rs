@@ -31,9 +31,10 @@ pub(super) unsafe fn run<S: Simd>(
     // SAFETY: the caller's promise.
     let weights = unsafe { Weights::new(&spec.weights, buffers) };
     let (form, used) = (Form::of(s, &spec.weights), spec.inputs.min(slots));
-    for tokens in
-        grouping::chunks(spec.tokens, used * form.row_bytes(k) + slots * size_of::<Pick>())
-    {
+    for tokens in grouping::chunks(
+        spec.tokens,
+        slots.saturating_mul(size_of::<Pick>()).saturating_add(used * form.row_bytes(k)),
+    ) {
         let out_row =
             |token: usize, slot: usize| out.run(((tokens.start + token) * slots + slot) * n, 1);
         let source = |row: usize| {
@@ -49,7 +50,7 @@ pub(super) unsafe fn run<S: Simd>(
                     (tokens.clone(), slots),
                     0..spec.weights.experts,
                     zero,
-                ),
+                )?,
                 None => Grouping::everyone(tokens.len()),
             };
             (Inputs::convert(s, form, (tokens.len() * used, k), &source)?, grouping)

@@ -1,6 +1,7 @@
 //! The custom op that carries any validated call to its backend.
 
 use std::cell::Cell;
+use std::sync::Mutex;
 
 #[cfg(feature = "cuda")]
 use candle_core::CudaStorage;
@@ -62,6 +63,9 @@ impl Call {
         if self.main().elem_count() == 0 {
             return Ok(());
         }
+        // Two calls that each wrote to the other's mask would deadlock on the storages' locks.
+        static ONE_WRITER: Mutex<()> = Mutex::new(());
+        let _turn = self.operands.tensors().nth(1).map(|_| ONE_WRITER.lock());
         self.main().inplace_op1(self)
     }
 

@@ -1,6 +1,7 @@
 //! The public ops: builders that validate a call and hand it to a backend.
 
 mod call;
+pub(crate) mod copy;
 pub(crate) mod experts;
 pub(crate) mod mul_mat_id;
 pub(crate) mod router;

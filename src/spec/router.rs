@@ -26,7 +26,8 @@ pub enum Scoring {
 pub enum GroupScore {
     /// By its best expert.
     Max,
-    /// By the sum of its best two; a group of one expert counts that one.
+    /// By the sum of its best two, in f32; a group of one expert counts that one. Groups whose
+    /// scores all underflow tie, and a tie goes to the lower group.
     TopTwoSum,
 }
 

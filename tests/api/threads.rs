@@ -115,3 +115,18 @@ fn an_unknown_tier_is_an_error_that_lists_the_choices() {
         Ok(String::new())
     });
 }
+
+#[test]
+fn in_place_calls_that_mask_each_other_finish() -> Result<()> {
+    let (a, b) = (normal(1, &[4, 8])?, normal(2, &[4, 8])?);
+    let repeat = |xs, mask| {
+        (0..20_000)
+            .try_for_each(|_| candle_moe_ops::Softmax::new().mask(mask).apply_in_place(xs, 1))
+    };
+    let (first, second) = rayon::join(|| repeat(&a, &b), || repeat(&b, &a));
+    first.and(second)?;
+    for xs in [a, b] {
+        assert!((xs.sum_all()?.to_scalar::<f32>()? - 4.0).abs() < 1e-5);
+    }
+    Ok(())
+}

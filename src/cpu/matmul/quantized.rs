@@ -195,20 +195,14 @@ unsafe fn for_each_run<S: Simd, U: Unpack>(
 /// `product`'s panels of `U` are readable, and its `xs` are rows of `Inputs` in `Form::Int8`.
 pub(super) unsafe fn multiply<S: Simd, U: Unpack>(s: S, product: Product, out: &mut [Lanes]) {
     let (panels, runs, xs) = (product.panels(), product.k / 32, product.xs);
-    if const { S::DIRECT_TOKENS > 0 } {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match xs.len() {
-                1 => return direct::<S, U, 1>(s, product, out),
-                2 => return direct::<S, U, 2>(s, product, out),
-                3 if const { S::DIRECT_TOKENS >= 3 } => {
-                    return direct::<S, U, 3>(s, product, out);
-                }
-                4 if const { S::DIRECT_TOKENS >= 4 } => {
-                    return direct::<S, U, 4>(s, product, out);
-                }
-                _ => {}
-            }
+    // SAFETY: the caller's promise.
+    unsafe {
+        match xs.len() {
+            1 => return direct::<S, U, 1>(s, product, out),
+            2 if const { S::DIRECT_TOKENS >= 2 } => return direct::<S, U, 2>(s, product, out),
+            3 if const { S::DIRECT_TOKENS >= 3 } => return direct::<S, U, 3>(s, product, out),
+            4 if const { S::DIRECT_TOKENS >= 4 } => return direct::<S, U, 4>(s, product, out),
+            _ => {}
         }
     }
 

@@ -46,7 +46,8 @@ unsafe impl Simd for Portable {
     const PART_LANES: usize = 16;
     const REGISTERS: usize = 32;
     const PANEL_TOKENS: usize = 8;
-    const DIRECT_TOKENS: usize = 0;
+    /// Fewer than AVX-512's, to keep the build short.
+    const DIRECT_TOKENS: usize = 1;
     const WIDE_CODES: WideCodes = WideCodes::Unsigned;
 
     #[inline(never)]

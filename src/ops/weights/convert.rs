@@ -8,6 +8,7 @@ use super::{ExpertWeights, stack_dims};
 use crate::cpu::{memory, pool};
 use crate::format::panel::{self, PANEL_ROWS};
 use crate::format::{Format, decode::decode};
+use crate::ops::copy;
 use crate::spec::{FLOAT_TYPES, check_dtype, checked_shape};
 
 impl ExpertWeights {
@@ -99,7 +100,7 @@ impl ExpertWeights {
     /// If the result does not fit in memory.
     pub fn dequantize(&self) -> Result<Tensor> {
         if self.format.dtype().is_some() {
-            return self.stored.to_dtype(DType::F32);
+            return copy::to_dtype(&self.stored, DType::F32);
         }
         let (format, (experts, n, k)) = (self.format, self.dims);
         let bytes = self.to_bytes()?;

@@ -6,6 +6,7 @@ mod transfer;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
+use super::copy;
 use crate::format::{Format, panel::PANEL_ROWS};
 use crate::spec::{
     ACTIVATION_TYPES, FLOAT_TYPES, Matrices, Operands, check_device, check_dims, check_dtype,
@@ -31,12 +32,12 @@ pub struct ExpertWeights {
 
 /// `tensor` as kernels read it: of type `dtype`, with adjacent entries in each row.
 fn kernel_ready(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
-    let tensor = tensor.to_dtype(dtype)?;
+    let tensor = copy::to_dtype(tensor, dtype)?;
     let last = tensor.rank() - 1;
     if tensor.stride()[last] == 1 || tensor.dims()[last] <= 1 {
         Ok(tensor)
     } else {
-        tensor.contiguous()
+        copy::contiguous(&tensor)
     }
 }
 
