@@ -2,7 +2,7 @@
 
 mod command;
 mod errors;
-mod granite;
+mod real;
 mod tiny;
 
 use libtest_mimic::{Arguments, Trial};
@@ -16,6 +16,6 @@ fn main() {
     let mut arguments = Arguments::from_args();
     // Each run of the command uses every core.
     arguments.test_threads.get_or_insert(1);
-    let trials = [tiny::trials(), errors::trials(), granite::trials()];
+    let trials = [tiny::trials(), errors::trials(), real::trials()];
     libtest_mimic::run(&arguments, trials.into_iter().flatten().collect()).exit()
 }

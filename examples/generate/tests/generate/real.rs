@@ -38,7 +38,7 @@ fn trial<T: 'static>(
     needs: fn() -> Result<T, String>,
     test: fn(T) -> Result<()>,
 ) -> Trial {
-    Trial::ignorable_test(format!("granite::{name}"), move || {
+    Trial::ignorable_test(format!("real::{name}"), move || {
         let found =
             if cfg!(debug_assertions) { Err("too slow without --release".into()) } else { needs() };
         match found {
