@@ -1,4 +1,4 @@
-//! Kernels that only large inputs reach on a real GPU, run on an emulated one that is tiny.
+//! Device code that the emulated table does not reach, mostly as it leaves out the largest inputs.
 
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
@@ -75,17 +75,30 @@ fn router_in_device_memory(target: Target) -> Result<()> {
     agree(got.weights(), expected.weights(), 2e-5)
 }
 
+/// Metal rounds doubles in integer arithmetic. The router's ranking shows each rounded value.
+fn doubles_round_to_nearest_even(target: Target) -> Result<()> {
+    let ulp = f64::from(f32::EPSILON);
+    let steps = (0..24).map(|quarters| 2.0 - f64::from(quarters) * ulp / 4.0);
+    let edges = [0.0, 1e-300, 2e-38, 3.4e38, 3.5e38, 1e300, f64::INFINITY, f64::NAN];
+    let logits = steps.rev().chain(edges).flat_map(|value| [value, -value]);
+    let wide = Tensor::from_iter(logits, &Device::Cpu)?;
+    let (narrow, router) = (wide.to_dtype(DType::F32)?, Router::top_k(wide.elem_count()));
+    let [got, expected] =
+        Emulator::new(target).scoped(|| [&wide, &narrow].map(|logits| router.route(logits)));
+    ensure!(values(got?.ids())? == values(expected?.ids())?);
+    Ok(())
+}
+
 pub fn trials() -> Vec<Trial> {
     let targets = [("h100", Target::H100), ("t4", Target::T4), ("apple", Target::APPLE)];
-    let trials = targets.map(|(name, target)| {
-        [
-            crate::emulated(format!("paths::{name}::softmax_sweeps"), move || {
-                softmax_sweeps(target)
-            }),
-            crate::emulated(format!("paths::{name}::router_in_device_memory"), move || {
-                router_in_device_memory(target)
-            }),
-        ]
-    });
-    trials.into_iter().flatten().collect()
+    let mut trials = Vec::new();
+    for (device, target) in targets {
+        let mut add = |name: &str, test: fn(Target) -> Result<()>| {
+            trials.push(crate::emulated(format!("paths::{device}::{name}"), move || test(target)));
+        };
+        add("softmax_sweeps", softmax_sweeps);
+        add("router_in_device_memory", router_in_device_memory);
+        add("doubles_round_to_nearest_even", doubles_round_to_nearest_even);
+    }
+    trials
 }

@@ -115,7 +115,13 @@ impl Backend {
 
     /// Moves a tensor that was built on the CPU. Views are made afterwards.
     pub fn put(&self, tensor: &Tensor) -> Result<Tensor> {
-        Ok(tensor.to_device(&self.device)?)
+        // candle cannot copy an empty tensor to Metal.
+        Ok(match tensor.elem_count() {
+            0 if self.device.is_metal() => {
+                Tensor::zeros(tensor.shape(), tensor.dtype(), &self.device)?
+            }
+            _ => tensor.to_device(&self.device)?,
+        })
     }
 
     pub fn float_types(&self) -> &'static [DType] {
