@@ -36,6 +36,10 @@ impl InputNorms {
     /// F32 `xs` over its root mean square, times `weight`. candle's fused norm would wake a second
     /// thread pool, and would drop a gradient in silence.
     fn apply(&self, xs: &Tensor, weight: &Tensor) -> Result<Tensor> {
+        // candle's GPU kernels cannot take an empty tensor.
+        if xs.elem_count() == 0 {
+            return Ok(xs.clone());
+        }
         let root = (xs.sqr()?.mean_keepdim(D::Minus1)? + self.eps)?.sqrt()?;
         xs.broadcast_div(&root)?.broadcast_mul(weight)
     }
@@ -153,7 +157,7 @@ impl MoeLayer {
                 self.mix(&norms.apply(&self.widened(xs)?, &norms.experts)?, routing)?
             }
         };
-        ys.to_dtype(xs.dtype())
+        copy::to_dtype(&ys, xs.dtype())
     }
 
     /// `xs`, checked, as F32: a layer of several steps rounds only its result.
@@ -178,7 +182,9 @@ impl MoeLayer {
             return self.experts.forward_with(xs, routing, shared);
         };
         let routed = project(OP, up, &self.experts.forward(&project(OP, down, xs)?, routing)?)?;
-        let Some((expert, _)) = shared else { return Ok(routed) };
+        let Some((expert, _)) = shared.filter(|_| routed.elem_count() > 0) else {
+            return Ok(routed);
+        };
         // The shared expert works at the full width, so it cannot join the routed experts' passes.
         let slots = [&xs.dims()[..xs.rank() - 1], &[1]].concat();
         let weights = match logits {

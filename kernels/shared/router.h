@@ -3,7 +3,7 @@
 // The warp works in `experts + groups + k` words: a key for each expert, one for each group, and the
 // picked ids. Keys are floats mapped to integers of the same order, so that a pick is two integer
 // maxima across the warp, and 0 is free to mean "taken, or not to be had". Lane l owns words l,
-// l + 32, .. of each list, and only the groups make it look at the others'.
+// l + 32, .. of each list, and only the wide loads and the groups make it touch the others'.
 
 struct RouterArgs {
     DeviceRows logits, bias;
@@ -14,6 +14,8 @@ struct RouterArgs {
     u32 top_two;       // a group scores the sum of its best two, not its best
     u32 scoring, renormalize;
     float scale;
+    u32 vector;  // logits in a 16-byte load, or 0 if they are read one by one
+    u32 unused;
 };
 
 enum : u32 { SCORING_SOFTMAX, SCORING_SIGMOID, SCORING_SQRT_SOFTPLUS };
@@ -133,13 +135,36 @@ FN void weigh_picks(CONSTANT RouterArgs& args, Spread spread, Words picks, u32 l
     }
 }
 
+// Keys the logits that come in whole 16-byte loads, and returns how many those are.
+template <class Words> FN u32 key_vectors(CONSTANT RouterArgs& args, const DEVICE u8* logits, u64 start, Words keys, u32 lane) {
+    if (args.vector == 0) return 0;
+    const u32 count = args.experts & ~(args.vector - 1), dtype = args.logits.dtype;
+    for (u32 first = lane * args.vector; first < count; first += WARP * args.vector) {
+        const uint4 loaded = load16(logits + (start + first) * (dtype == DTYPE_F32 ? 4 : 2));
+        const u32 words[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
+        UNROLL for (u32 i = 0; i < 4; i++) {
+            if (dtype == DTYPE_F32) {
+                keys[first + i] = to_key(bits_to_float(words[i]));
+                continue;
+            }
+            UNROLL for (u32 side = 0; side < 2; side++) {
+                const u16 bits = (u16)(words[i] >> 16 * side);
+                keys[first + 2 * i + side] = to_key(dtype == DTYPE_F16 ? f16_to_float(bits) : bf16_to_float(bits));
+            }
+        }
+    }
+    warp_barrier();
+    return count;
+}
+
 template <class Words>
 FN void route_token(CONSTANT RouterArgs& args, u64 token, u32 lane, Words keys, const DEVICE u8* logits,
                     const DEVICE u8* bias, DEVICE float* weights, DEVICE u32* ids) {
     const u64 start = row_start(args.logits, token);
+    const u32 keyed = key_vectors(args, logits, start, keys, lane);
     u32 top_key = 0;
     for (u32 expert = lane; expert < args.experts; expert += WARP) {
-        keys[expert] = to_key(load_float(logits, args.logits.dtype, start + expert * args.logits.step));
+        if (expert >= keyed) keys[expert] = to_key(load_float(logits, args.logits.dtype, start + expert * args.logits.step));
         top_key = greater(top_key, (u32)keys[expert]);
     }
     Spread spread = {from_key(warp_max_u32(top_key)), 1.0f};

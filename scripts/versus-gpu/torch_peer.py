@@ -29,9 +29,13 @@ class Timer:
         end.synchronize()
         return float(start.elapsed_time(end)) * 1e3
 
-    def report(self, work: str, call: Callable[[], object], amount: int, unit: str) -> None:
+    def report(
+        self, work: str, call: Callable[[], object], amount: int, unit: str
+    ) -> None:
         micros = statistics.median(self.once(call) for _ in range(self.rounds))
-        print(f"{work:<34} {'PyTorch':<12} {micros:>10.1f} us {amount / micros / 1e6:>8.3f} {unit}")
+        print(
+            f"{work:<34} {'PyTorch':<12} {micros:>10.1f} us {amount / micros / 1e6:>8.3f} {unit}"
+        )
 
 
 def check(what: str, got: torch.Tensor, expected: torch.Tensor, bound: float) -> None:
@@ -40,11 +44,15 @@ def check(what: str, got: torch.Tensor, expected: torch.Tensor, bound: float) ->
         raise SystemExit(f"{what} is wrong: NMSE {error:e}")
 
 
-def softmax(timer: Timer, name: str, dtype: torch.dtype, length: int, size: int) -> None:
+def softmax(
+    timer: Timer, name: str, dtype: torch.dtype, length: int, size: int
+) -> None:
     rows = max(size // dtype.itemsize // length, 1)
     xs = (3 * torch.randn(rows, length)).to(dtype)
     check("the softmax", xs.softmax(1)[-1], xs[-1].double().softmax(0), 2e-5)
-    timer.report(f"softmax {name} {rows}x{length}", lambda: xs.softmax(1), 2 * xs.nbytes, "TB/s")
+    timer.report(
+        f"softmax {name} {rows}x{length}", lambda: xs.softmax(1), 2 * xs.nbytes, "TB/s"
+    )
 
 
 def route(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -54,8 +62,12 @@ def route(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def router(timer: Timer, tokens: int, count: int) -> None:
     logits = 2 * torch.randn(tokens, count)
-    check("the router", route(logits)[0], logits.double().topk(TOP_K)[0].softmax(1), 1e-9)
-    timer.report(f"router {tokens}x{count}", lambda: route(logits), logits.nbytes, "TB/s")
+    check(
+        "the router", route(logits)[0], logits.double().topk(TOP_K)[0].softmax(1), 1e-9
+    )
+    timer.report(
+        f"router {tokens}x{count}", lambda: route(logits), logits.nbytes, "TB/s"
+    )
 
 
 def experts(timer: Timer, tokens: int, count: int, hidden: int, width: int) -> None:
@@ -65,7 +77,11 @@ def experts(timer: Timer, tokens: int, count: int, hidden: int, width: int) -> N
     xs = torch.randn(tokens, hidden).bfloat16()
     weights, ids = route(torch.randn(tokens, count))
     order = ids.flatten().argsort()
-    sources, back, shares = order // TOP_K, order.argsort(), weights.bfloat16().unsqueeze(1)
+    sources, back, shares = (
+        order // TOP_K,
+        order.argsort(),
+        weights.bfloat16().unsqueeze(1),
+    )
     ends = ids.flatten().bincount(minlength=count).cumsum(0).int()
 
     def forward() -> torch.Tensor:
@@ -83,7 +99,9 @@ def experts(timer: Timer, tokens: int, count: int, hidden: int, width: int) -> N
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--quick", action="store_true", help="tiny sizes, to check this script")
+    parser.add_argument(
+        "--quick", action="store_true", help="tiny sizes, to check this script"
+    )
     options = parser.parse_args()
     torch.set_default_device(options.device)
     timer = Timer(options.device, 1 if options.quick else 21)

@@ -46,6 +46,8 @@ pub(crate) fn run(
     });
     let outputs = outputs.collect::<Result<Vec<_>>>()?;
     let scratch = plan.scratch.iter().map(|&bytes| allocate(bytes)).collect::<Result<Vec<_>>>()?;
+    // Metal's validation wants room for one element behind every parameter, even an unused one.
+    let placeholder = allocate(0)?;
 
     for (launch, pipeline) in plan.launches.iter().zip(&pipelines) {
         let guard = device.command_encoder()?;
@@ -54,9 +56,12 @@ pub(crate) fn run(
         encoder.set_bytes_directly(0, launch.args.bytes.len(), launch.args.bytes.as_ptr().cast());
         for (slot, &binding) in (1..).zip(&launch.bindings) {
             let buffer = match binding.buffer() {
-                // Metal's validation wants every parameter bound, even one that is never touched.
-                Buffer::Operand(0) | Buffer::Absent => main.buffer(),
-                Buffer::Operand(index) => others[index - 1].buffer(),
+                Buffer::Absent => &*placeholder,
+                Buffer::Operand(index) => {
+                    let operand = if index == 0 { main } else { others[index - 1] };
+                    let is_empty = operand.buffer().length() < operand.dtype().size_in_bytes();
+                    if is_empty { &*placeholder } else { operand.buffer() }
+                }
                 Buffer::Output(index) => outputs[index].buffer(),
                 Buffer::Scratch(index) => &scratch[index],
             };

@@ -1,7 +1,7 @@
 //! candle's copies, made to fail with an error. On the CPU they abort when memory runs out, and a
-//! broadcast view can claim any size.
+//! broadcast view can claim any size. On a GPU they cannot take an empty tensor.
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 
 use crate::cpu::memory;
 
@@ -15,9 +15,18 @@ fn check_room(tensor: &Tensor, dtype: DType) -> Result<()> {
 }
 
 pub(crate) fn to_dtype(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
-    if tensor.dtype() != dtype {
-        check_room(tensor, dtype)?;
+    if tensor.dtype() == dtype {
+        return Ok(tensor.clone());
     }
+    let device = tensor.device();
+    if tensor.elem_count() == 0 && !device.is_cpu() {
+        return Tensor::zeros(tensor.shape(), dtype, device);
+    }
+    // Metal has no cast from F64.
+    if tensor.dtype() == DType::F64 && device.is_metal() {
+        return to_dtype(&tensor.to_device(&Device::Cpu)?, dtype)?.to_device(device);
+    }
+    check_room(tensor, dtype)?;
     tensor.to_dtype(dtype)
 }
 

@@ -1,4 +1,4 @@
-//! Every op can be captured in a CUDA graph, and a replay follows the inputs' new values.
+//! Each custom op can be captured in a CUDA graph, and a replay follows the inputs' new values.
 
 use anyhow::{Context, Result, ensure};
 use candle_core::cuda::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};

@@ -21,6 +21,8 @@ device_struct! {
         scoring: u32,
         renormalize: u32,
         scale: f32,
+        vector: u32,
+        unused: u32,
     }
 }
 
@@ -64,6 +66,13 @@ pub(super) fn plan(spec: &RouterSpec) -> Result<Plan> {
         },
         renormalize: spec.renormalize.into(),
         scale: spec.scale,
+        vector: match spec.logits.dtype {
+            dtype if dtype != DType::F64 && spec.logits.is_aligned(16) => {
+                16 / dtype.size_in_bytes() as u32
+            }
+            _ => 0,
+        },
+        unused: 0,
     };
     plan.push(Launch {
         kernel: Kernel::new(&ROUTER, "all", name),

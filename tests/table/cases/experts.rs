@@ -274,7 +274,9 @@ fn empty_inputs(backend: &Backend, format: Format) -> Result<()> {
         [[0, 2, hidden, width], [3, 0, hidden, width], [3, 2, 0, width], [3, 2, hidden, 0]]
     {
         let set = Plan { hidden, width, ..plan }.draw(backend, &mut Random::new(5))?;
-        let ones = |len: usize, dtype| Tensor::ones((tokens, len), dtype, &backend.device);
+        let ones = |len: usize, dtype| {
+            backend.put(&Tensor::ones((tokens, len), dtype, &candle_core::Device::Cpu)?)
+        };
         let ys = set
             .actual
             .forward(&ones(hidden, F32)?, &Routing::new(ones(slots, F32)?, ones(slots, U32)?)?)?;
