@@ -6,6 +6,7 @@ use bytemuck::Zeroable;
 use candle_core::{CpuStorage, DType, Result, bail};
 
 /// Below two huge pages, an allocation may not contain a whole aligned one.
+#[cfg(all(target_os = "linux", not(miri)))]
 const HUGE_PAGE_THRESHOLD: usize = 4 << 20;
 
 /// A fault on a fresh 4 KiB page costs several times the writing of it, and streaming weights
