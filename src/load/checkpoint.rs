@@ -169,6 +169,7 @@ impl<'a> Checkpoint<'a> {
 
     /// A router's weight, a bias or a norm: in F32, whatever the `VarBuilder`'s type.
     pub fn f32(&self, name: &str, dims: &[usize], init: Init) -> Result<Tensor> {
+        self.refuse_other_scales(name)?;
         if dims.len() == 2 && self.has(&format!("{name}_scale_inv")) {
             let matrix = self.stored(name, dims, &Device::Cpu)?.matrix(0)?;
             return matrix.to_device(self.vb.device());
@@ -181,9 +182,24 @@ impl<'a> Checkpoint<'a> {
         self.has(name) && self.get(name, dims, RANDOM, self.vb.dtype(), &Device::Cpu).is_ok()
     }
 
+    /// ModelOpt may declare its quantisation outside `config.json`, so that only the scales beside
+    /// `name` show it. The weights alone would be cast to plausible, wrong floats.
+    fn refuse_other_scales(&self, name: &str) -> Result<()> {
+        let scales =
+            ["scale", "weight_scale", "weight_scale_inv"].map(|end| format!("{name}_{end}"));
+        if let Some(scales) = scales.iter().find(|scales| self.has(scales)) {
+            bail!(
+                "found {}: this quantisation is not supported, only fp8 with {name}_scale_inv",
+                self.path(scales)
+            )
+        }
+        Ok(())
+    }
+
     /// A matrix or a stack of them. Floats are read to `device`, and FP8 to the host.
     fn stored(&self, name: &str, dims: &[usize], device: &Device) -> Result<Stored> {
         let stack = |tensor: Tensor| if dims.len() == 2 { tensor.unsqueeze(0) } else { Ok(tensor) };
+        self.refuse_other_scales(name)?;
         let factors_name = format!("{name}_scale_inv");
         match (self.encoding, self.has(&factors_name)) {
             (Encoding::Fp8 { rows, columns }, true) => {

@@ -286,8 +286,10 @@ fn read_encoding(keys: &Keys, family: &Family) -> Result<Encoding> {
     match keys.required(&["quant_method"], Keys::text)? {
         "mxfp4" if family.variant == Variant::GptOss => Ok(Encoding::Mxfp4),
         "fp8" => {
-            if let Some(name) = keys.text("fmt")?.filter(|&name| name != "e4m3") {
-                bail!("expected fmt e4m3, got {name:?}")
+            // MiniMax gives the type its name in PyTorch.
+            let names = ["e4m3", "float8_e4m3fn"];
+            if let Some(name) = keys.text("fmt")?.filter(|name| !names.contains(name)) {
+                bail!("expected fmt {}, got {name:?}", names.join(" or "))
             }
             match keys.sizes("weight_block_size")?.as_deref().unwrap_or(&[128, 128]) {
                 &[rows @ (1..), columns @ (1..)] => Ok(Encoding::Fp8 { rows, columns }),

@@ -242,7 +242,15 @@ impl<'a> Block<'a> {
         if let Some(scale) = self.optional(&format!("{stem}.scale"), &[count], needs_scale)? {
             weights = weights.scale(&scale)?;
         }
-        let needs_bias = variant == Variant::GptOss && !self.has("ffn_gate_up_exps.weight");
+        // Fused gate and up have one bias, or one each.
+        let needs_bias = variant == Variant::GptOss
+            && match stem {
+                "ffn_gate_up_exps" => false,
+                "ffn_gate_exps" | "ffn_up_exps" if self.has("ffn_gate_up_exps.weight") => {
+                    !self.has("ffn_gate_up_exps.bias")
+                }
+                _ => true,
+            };
         match self.optional(&format!("{stem}.bias"), &[count, n], needs_bias)? {
             Some(bias) => weights.bias(&bias),
             None => Ok(weights),

@@ -46,6 +46,29 @@ fn fp8_is_never_read_without_its_scales() -> Result<()> {
 }
 
 #[test]
+fn fp8_may_go_by_its_name_in_pytorch() -> Result<()> {
+    let mut fixture = Fixture::open("deepseek_v3_fp8")?;
+    fixture.config["quantization_config"]["fmt"] = json!("float8_e4m3fn");
+    fixture.check(&fixture.load()?, EXACT)
+}
+
+#[test]
+fn scales_of_a_scheme_that_the_config_omits_are_refused() -> Result<()> {
+    for (name, scale) in [
+        ("nemotron_h", "experts.3.up_proj.weight_scale"),
+        ("nemotron_h", "shared_experts.down_proj.weight_scale"),
+        ("nemotron_h", "gate.weight_scale"),
+        ("llama4", "experts.gate_up_proj_weight_scale"),
+        ("llama4", "experts.down_proj_weight_scale_inv"),
+    ] {
+        let mut fixture = Fixture::open(name)?;
+        fixture.put(scale, Tensor::new(0.01f32, CPU)?);
+        assert_refused(fixture.load(), &[scale, "not supported"]);
+    }
+    Ok(())
+}
+
+#[test]
 fn an_fp8_checkpoint_may_leave_a_block_in_floats() -> Result<()> {
     let mut fixture = Fixture::open("deepseek_v3")?;
     fixture.config["quantization_config"] = json!({"quant_method": "fp8"});

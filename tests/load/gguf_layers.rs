@@ -46,6 +46,23 @@ fn any_projection_may_have_scales_and_gate_and_up_may_be_fused() -> Result<()> {
 }
 
 #[test]
+fn gpt_oss_needs_its_biases_when_gate_and_up_are_fused() -> Result<()> {
+    let (mut file, fixture) = (File::of_fixture("gpt_oss")?, Fixture::open("gpt_oss")?);
+    for (leaf, biases) in [("weight", ["up", "down"]), ("bias", ["gate_up", "down"])] {
+        let name = |projection| format!("blk.1.ffn_{projection}_exps.{leaf}");
+        let halves = [file.take(&name("gate"))?, file.take(&name("up"))?];
+        file.put(&name("gate_up"), &Tensor::cat(&halves, 1)?)?;
+        fixture.check(&file.layer()?, EXACT)?;
+        for projection in biases {
+            let mut file = file.clone();
+            file.take(&format!("blk.1.ffn_{projection}_exps.bias"))?;
+            assert_refused(file.layer(), &["missing", "_exps.bias"]);
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn each_projection_has_its_own_format() -> Result<()> {
     let (mut file, gate) = (File::default(), random(0, &[4, 256])?);
     file.set("general.architecture", Value::String("qwen3moe".into()));
