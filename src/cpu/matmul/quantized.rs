@@ -181,9 +181,11 @@ unsafe fn for_each_run<S: Simd, U: Unpack>(
         if const { U::RUNS == 1 } {
             body(index, &Packed { s, block, header, run: 0, format: PhantomData });
         } else {
-            // Runs come in pairs that share bytes; unrolling a pair fixes their shifts.
-            for pair in 0..U::RUNS / 2 {
-                unroll!(run in [2 * pair, 2 * pair + 1] {
+            // Up to four runs share bytes, and unrolling them fixes their shifts. Each reads those bytes
+            // afresh: with the address in view, the compiler would keep them by spilling them.
+            for quad in 0..U::RUNS / 4 {
+                unroll!(run in [4 * quad, 4 * quad + 1, 4 * quad + 2, 4 * quad + 3] {
+                    let block = std::hint::black_box(block);
                     body(index * U::RUNS + run, &Packed { s, block, header, run, format: PhantomData });
                 });
             }
