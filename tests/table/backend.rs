@@ -50,6 +50,7 @@ pub fn all() -> Vec<Backend> {
         name,
         available,
         batch_invariant: true,
+        emulated: std::env::var_os("QEMU_CPU").is_some(),
         scope: |name, body| hooks::with_cpu_tier(name, body),
         ..gpu.clone()
     });
