@@ -6,6 +6,8 @@
 
 // Vectors that a thread has in registers at once.
 enum : u32 { HELD = 4 };
+// The same in a sweep, where four vectors of 16-bit entries would spill.
+enum : u32 { SWEPT = sizeof(Element) == 2 ? 3 : 4 };
 
 struct Team {
     u64 row;
@@ -122,13 +124,13 @@ FN Sweep open_sweep(CONSTANT SoftmaxArgs& args, Thread t, Team team) {
 
 FN Mass weigh_sweep(CONSTANT SoftmaxArgs& args, Row row, Sweep sweep) {
     Mass mass = {-infinity(), 0};
-    for (u64 step = sweep.start; step < sweep.end; step += HELD * sweep.stride) {
-        uint4 vectors[HELD];
-        UNROLL for (u32 v = 0; v < HELD; v++) {
+    for (u64 step = sweep.start; step < sweep.end; step += SWEPT * sweep.stride) {
+        uint4 vectors[SWEPT];
+        UNROLL for (u32 v = 0; v < SWEPT; v++) {
             const u64 first = step + v * sweep.stride;
             vectors[v] = first < sweep.end ? read_vector(args, row, first) : make_uint4(0, 0, 0, 0);
         }
-        UNROLL for (u32 v = 0; v < HELD; v++) {
+        UNROLL for (u32 v = 0; v < SWEPT; v++) {
             const u64 first = step + v * sweep.stride;
             if (first >= sweep.end) continue;
             if (first / VECTOR < args.stashed) sweep.stash[first / VECTOR] = vectors[v];
@@ -145,15 +147,15 @@ FN Mass weigh_sweep(CONSTANT SoftmaxArgs& args, Row row, Sweep sweep) {
 
 FN void write_sweep(CONSTANT SoftmaxArgs& args, Row row, Sweep sweep, Mass mass, DEVICE Element* results) {
     const Real last = normaliser(args, mass.top, mass.sum);
-    for (u64 step = sweep.start; step < sweep.end; step += HELD * sweep.stride) {
-        uint4 vectors[HELD];
-        UNROLL for (u32 v = 0; v < HELD; v++) {
+    for (u64 step = sweep.start; step < sweep.end; step += SWEPT * sweep.stride) {
+        uint4 vectors[SWEPT];
+        UNROLL for (u32 v = 0; v < SWEPT; v++) {
             const u64 first = step + v * sweep.stride;
             if (first >= sweep.end) vectors[v] = make_uint4(0, 0, 0, 0);
             else if (first / VECTOR < args.stashed) vectors[v] = sweep.stash[first / VECTOR];
             else vectors[v] = read_vector(args, row, first);
         }
-        UNROLL for (u32 v = 0; v < HELD; v++) {
+        UNROLL for (u32 v = 0; v < SWEPT; v++) {
             const u64 first = step + v * sweep.stride;
             if (first >= sweep.end) continue;
             Real values[VECTOR];
