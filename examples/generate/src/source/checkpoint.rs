@@ -79,7 +79,10 @@ fn config(json: &Value) -> Result<Config> {
 impl Checkpoint {
     pub fn open(files: Files) -> Result<Self> {
         let text = read(files.require(&["config.json"])?)?;
-        let json = serde_json::from_str(&text).context("config.json")?;
+        // Python writes these words for floats that JSON lacks. No key that is read here can hold one.
+        let strict =
+            text.replace("-Infinity", "null").replace("Infinity", "null").replace("NaN", "null");
+        let json = serde_json::from_str(&strict).context("config.json")?;
         let config = config(&json).context("config.json")?;
         Ok(Self { files, json, config, moe: MoeConfig::from_json(&text)? })
     }

@@ -39,30 +39,40 @@ fn config(file: &Gguf) -> Result<Config> {
         other => bail!("its architecture is {other}; this example runs granitemoe and qwen3moe"),
     };
     let key = |key: &str| format!("{architecture}.{key}");
-    let size = |name: &str| integer(file, &key(name)).with_context(|| format!("no {}", key(name)));
-    let float = |name: &str| {
-        let value = file.metadata(&key(name)).and_then(|value| value.to_f32().ok());
-        value.map(f64::from).with_context(|| format!("no {}", key(name)))
+    // A default stands in for an absent key only, never for one of the wrong type.
+    let size = |name: &str, default: Option<usize>| match file.metadata(&key(name)) {
+        Some(_) => {
+            integer(file, &key(name)).with_context(|| format!("{} is not a size", key(name)))
+        }
+        None => default.with_context(|| format!("no {}", key(name))),
+    };
+    let float = |name: &str, default: Option<f64>| match file.metadata(&key(name)) {
+        Some(value) => value
+            .to_f32()
+            .ok()
+            .map(f64::from)
+            .with_context(|| format!("{} is not an f32", key(name))),
+        None => default.with_context(|| format!("no {}", key(name))),
     };
     let scaling = text(file, &key("rope.scaling.type")).unwrap_or("none");
     ensure!(scaling == "none", "{scaling} rope scaling is not supported");
-    let (hidden, heads) = (size("embedding_length")?, size("attention.head_count")?);
-    let head_dim = size("attention.key_length").unwrap_or(hidden / heads.max(1));
+    let (hidden, heads) = (size("embedding_length", None)?, size("attention.head_count", None)?);
+    let head_dim = size("attention.key_length", Some(hidden / heads.max(1)))?;
     Ok(Config {
         family,
-        layers: size("block_count")?,
+        layers: size("block_count", None)?,
         hidden,
         heads,
-        kv_heads: size("attention.head_count_kv").unwrap_or(heads),
+        kv_heads: size("attention.head_count_kv", Some(heads))?,
         head_dim,
-        context: size("context_length")?,
-        rope_base: float("rope.freq_base").unwrap_or(10_000.),
-        norm_epsilon: float("attention.layer_norm_rms_epsilon")?,
+        context: size("context_length", None)?,
+        rope_base: float("rope.freq_base", Some(10_000.))?,
+        norm_epsilon: float("attention.layer_norm_rms_epsilon", None)?,
         tied_head: !file.contains("output.weight"),
-        embedding_scale: float("embedding_scale").unwrap_or(1.),
-        attention_scale: float("attention.scale").unwrap_or((head_dim as f64).powf(-0.5)),
-        residual_scale: float("residual_scale").unwrap_or(1.),
-        logit_divisor: float("logit_scale").unwrap_or(1.),
+        embedding_scale: float("embedding_scale", Some(1.))?,
+        attention_scale: float("attention.scale", Some((head_dim as f64).powf(-0.5)))?,
+        residual_scale: float("residual_scale", Some(1.))?,
+        logit_divisor: float("logit_scale", Some(1.))?,
     })
 }
 

@@ -86,6 +86,15 @@ fn config() -> Result<()> {
         fs::write(&path, config.to_string())?;
         refuses(&["--model", &folder.path().to_string_lossy()], cause)?;
     }
+    // A byte-order mark, CRLF and Python's bare words are no error.
+    let messy = original.to_string().replacen(
+        '{',
+        "\u{feff}{\r\n\"limits\": [-Infinity, Infinity, NaN],",
+        1,
+    );
+    fs::write(&path, messy)?;
+    let text = |model: &str| crate::command::stdout(&["--model", model]);
+    assert_eq!(text(&folder.path().to_string_lossy())?, text(&fixture("granite"))?);
     Ok(())
 }
 
