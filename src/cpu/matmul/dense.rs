@@ -14,6 +14,8 @@ const MAX_TILE_ROWS: usize = 4;
 const MAX_CHUNK: usize = 768;
 /// Rows that stay in L2 while every tile of tokens passes over them.
 const BLOCK_ROWS: usize = 16;
+/// Bytes by which the prefetching of a streamed row leads its use.
+const STREAM_AHEAD: usize = 1024;
 
 /// Besides its sums and its rows, a tile needs a register for a token and one for conversions.
 const fn tile_rows<S: Simd>(tokens: usize) -> usize {
@@ -105,17 +107,28 @@ pub(super) unsafe fn multiply<S: Simd, E: Element>(s: S, product: Product, out: 
     let (out, out_stride) = (floats_mut(out), product.panels() * LANES);
     out.fill(0.0);
     let token_tiles = xs.len().div_ceil(TILE_TOKENS);
-    let block_rows = if token_tiles == 1 { MAX_TILE_ROWS } else { BLOCK_ROWS };
     let chunk_len = k.div_ceil(k.div_ceil(MAX_CHUNK)).next_multiple_of(BLOCK);
-    for block in (0..rows).step_by(block_rows) {
-        let end = rows.min(block + block_rows);
+    // With one tile of tokens, memory is the limit. A block then takes a row from each quarter of
+    // the rows, so that the weights are read as four long streams.
+    let streams = token_tiles == 1;
+    let quarter = rows.div_ceil(MAX_TILE_ROWS);
+    let (starts, apart) = if streams {
+        ((0..quarter).step_by(1), quarter)
+    } else {
+        ((0..rows).step_by(BLOCK_ROWS), 1)
+    };
+    for block in starts {
+        let count = (rows - block).div_ceil(apart).min(BLOCK_ROWS);
+        let end = block + count;
         let at = if end < rows { product.weights.wrapping_add(end * stride) } else { product.next };
-        let mut prefetch = Prefetch { at, second: block_rows / 2 * stride, token_tiles };
+        let mut prefetch =
+            (!streams).then_some(Prefetch { at, second: BLOCK_ROWS / 2 * stride, token_tiles });
         for first in (0..k).step_by(chunk_len) {
             let chunk = Chunk {
                 weights: product.weights.wrapping_add(block * stride + first * E::WEIGHT_BYTES),
-                stride,
-                rows: end - block,
+                stride: apart * stride,
+                rows: count,
+                apart,
                 first,
                 len: chunk_len.min(k - first),
             };
@@ -135,12 +148,15 @@ struct Chunk {
     weights: *const u8,
     stride: usize,
     rows: usize,
+    /// From one row's output to the next's.
+    apart: usize,
     first: usize,
     len: usize,
 }
 
 impl Chunk {
-    /// Adds this chunk's products with the first `T` of `xs` to `out`.
+    /// Adds this chunk's products with the first `T` of `xs` to `out`. Without `prefetch`, each
+    /// row is prefetched a little ahead of its use.
     ///
     /// # Safety
     /// As [`multiply`].
@@ -150,19 +166,21 @@ impl Chunk {
         xs: &[*const u8],
         out: &mut [f32],
         out_stride: usize,
-        prefetch: Prefetch,
-    ) -> Prefetch {
+        prefetch: Option<Prefetch>,
+    ) -> Option<Prefetch> {
         let xs: [_; T] = std::array::from_fn(|t| xs[t].wrapping_add(self.first * E::INPUT_BYTES));
         s.run(#[inline(always)] move || {
             // Copies of what was captured, which would otherwise be kept in memory.
-            let (chunk, xs, mut ahead) = (self, xs, prefetch.at);
+            let (chunk, xs, streams) = (self, xs, prefetch.is_none());
+let walk = prefetch.unwrap_or(Prefetch { at: std::ptr::null(), second: 0, token_tiles: 1 });
+let mut ahead = walk.at;
             let (step, height) = const { (step::<S, E>(), tile_rows::<S>(T)) };
             let (whole, step_bytes) = (chunk.len / step * step, height * step * E::WEIGHT_BYTES);
-            let second = prefetch.second;
-let pace = (step_bytes / 2).min(CACHE_LINE).div_ceil(prefetch.token_tiles);
+            let second = walk.second;
+let pace = (step_bytes / 2).min(CACHE_LINE).div_ceil(walk.token_tiles);
             for row in (0..chunk.rows).step_by(height) {
                 // Past the last row, the last row stands in.
-                let rows = std::array::from_fn(|r| {
+                let rows: [_; MAX_TILE_ROWS] = std::array::from_fn(|r| {
                     chunk.weights.wrapping_add((row + r).min(chunk.rows - 1) * chunk.stride)
                 });
                 let mut sums = [[s.part_zero(); MAX_TILE_ROWS]; T];
@@ -170,7 +188,12 @@ let pace = (step_bytes / 2).min(CACHE_LINE).div_ceil(prefetch.token_tiles);
                 // padded with zeros, as `Inputs` pads the activations.
                 unsafe {
                     let mut at = 0;
-                    while at < whole {
+while streams && at < whole {
+for row in &rows[..height] { s.prefetch(row.wrapping_add(at * E::WEIGHT_BYTES + STREAM_AHEAD)); }
+advance::<S, E, T>(s, (rows, at), (xs, at), &mut sums);
+at += step;
+}
+while at < whole {
                         for _ in 0..step_bytes.div_ceil(2 * CACHE_LINE) { s.prefetch(ahead); s.prefetch(ahead.wrapping_add(second));
                             ahead = ahead.wrapping_add(pace);
                         }
@@ -184,20 +207,21 @@ let pace = (step_bytes / 2).min(CACHE_LINE).div_ceil(prefetch.token_tiles);
                     }
                 }
                 // Sums are reduced four at a time: one token's, or two tokens'.
-                let out = &mut out[row..][..(T - 1) * out_stride + height];
+
                 unroll!(quad in [0, 1, 2, 3, 4, 5] {
                     let place = |i: usize| ((4 * quad + i) / height, i % height);
                     if place(0).0 < T {
                         let parts = std::array::from_fn(|i| sums[place(i).0.min(T - 1)][place(i).1]);
                         for (i, total) in s.part_sums(parts).into_iter().enumerate() {
-                            if place(i).0 < T {
-                                out[place(i).0 * out_stride + place(i).1] += total;
+                            let (token, row) = (place(i).0, row + place(i).1);
+                            if token < T && row < chunk.rows {
+                                out[token * out_stride + row * chunk.apart] += total;
                             }
                         }
                     }
                 });
             }
-            Prefetch { at: ahead, ..prefetch }
+            prefetch.map(|walk| Prefetch { at: ahead, ..walk })
         })
     }
 }
