@@ -172,12 +172,13 @@ impl Chunk {
         s.run(#[inline(always)] move || {
             // Copies of what was captured, which would otherwise be kept in memory.
             let (chunk, xs, streams) = (self, xs, prefetch.is_none());
-let walk = prefetch.unwrap_or(Prefetch { at: std::ptr::null(), second: 0, token_tiles: 1 });
-let mut ahead = walk.at;
+            let walk =
+                prefetch.unwrap_or(Prefetch { at: std::ptr::null(), second: 0, token_tiles: 1 });
+            let mut ahead = walk.at;
             let (step, height) = const { (step::<S, E>(), tile_rows::<S>(T)) };
             let (whole, step_bytes) = (chunk.len / step * step, height * step * E::WEIGHT_BYTES);
             let second = walk.second;
-let pace = (step_bytes / 2).min(CACHE_LINE).div_ceil(walk.token_tiles);
+            let pace = (step_bytes / 2).min(CACHE_LINE).div_ceil(walk.token_tiles);
             for row in (0..chunk.rows).step_by(height) {
                 // Past the last row, the last row stands in.
                 let rows: [_; MAX_TILE_ROWS] = std::array::from_fn(|r| {
@@ -188,13 +189,17 @@ let pace = (step_bytes / 2).min(CACHE_LINE).div_ceil(walk.token_tiles);
                 // padded with zeros, as `Inputs` pads the activations.
                 unsafe {
                     let mut at = 0;
-while streams && at < whole {
-for row in &rows[..height] { s.prefetch(row.wrapping_add(at * E::WEIGHT_BYTES + STREAM_AHEAD)); }
-advance::<S, E, T>(s, (rows, at), (xs, at), &mut sums);
-at += step;
-}
-while at < whole {
-                        for _ in 0..step_bytes.div_ceil(2 * CACHE_LINE) { s.prefetch(ahead); s.prefetch(ahead.wrapping_add(second));
+                    while streams && at < whole {
+                        for row in &rows[..height] {
+                            s.prefetch(row.wrapping_add(at * E::WEIGHT_BYTES + STREAM_AHEAD));
+                        }
+                        advance::<S, E, T>(s, (rows, at), (xs, at), &mut sums);
+                        at += step;
+                    }
+                    while at < whole {
+                        for _ in 0..step_bytes.div_ceil(2 * CACHE_LINE) {
+                            s.prefetch(ahead);
+                            s.prefetch(ahead.wrapping_add(second));
                             ahead = ahead.wrapping_add(pace);
                         }
                         advance::<S, E, T>(s, (rows, at), (xs, at), &mut sums);
@@ -207,7 +212,6 @@ while at < whole {
                     }
                 }
                 // Sums are reduced four at a time: one token's, or two tokens'.
-
                 unroll!(quad in [0, 1, 2, 3, 4, 5] {
                     let place = |i: usize| ((4 * quad + i) / height, i % height);
                     if place(0).0 < T {
