@@ -1,5 +1,7 @@
 //! Matrices from a `VarBuilder`, in each way that checkpoints store them.
 
+use std::ops::Range;
+
 use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
 
@@ -245,8 +247,8 @@ impl<'a> Checkpoint<'a> {
     }
 
     /// A copy of a variable would miss every optimiser step.
-    fn refuse_variable(&self, name: &str, stored: &Stored, advice: &str) -> Result<()> {
-        if stored.values.track_op() {
+    fn refuse_variable(&self, name: &str, tensor: &Tensor, advice: &str) -> Result<()> {
+        if tensor.track_op() {
             bail!("{} tracks gradients, which a copy of it would lose: {advice}", self.path(name))
         }
         Ok(())
@@ -254,6 +256,7 @@ impl<'a> Checkpoint<'a> {
 
     /// `parts` of the tensor `name`: `[N, K]` or `[E, N, K]` as `dims` says, or, if `transposed`,
     /// that with its last two dimensions swapped. Plain floats share the tensor's storage.
+    /// A variable's two halves stay one stack, since the gradient of a slice is several copies.
     pub fn stacked(
         &self,
         name: &str,
@@ -272,10 +275,12 @@ impl<'a> Checkpoint<'a> {
         let device = if self.format.is_some() { &Device::Cpu } else { self.vb.device() };
         let stored = self.stored(name, &dims, device)?;
         if self.format.is_none() && stored.factors.is_none() {
+            let is_fused = stored.values.track_op() && matches!(parts, [Part::Half(_), _]);
+            let parts = if is_fused { &[Part::Whole] } else { parts };
             let view = |part: &Part| part.matrices(&stored.values, transposed);
             return parts.iter().map(|part| ExpertWeights::from_tensor(&view(part)?)).collect();
         }
-        self.refuse_variable(name, &stored, "load it without MoeConfig::quantize")?;
+        self.refuse_variable(name, &stored.values, "load it without MoeConfig::quantize")?;
         let count = stored.values.dim(0)?;
         let writers = parts.iter().map(|_| self.writer(name, format, (count, n, k)));
         let mut writers = writers.collect::<Result<Vec<_>>>()?;
@@ -289,19 +294,21 @@ impl<'a> Checkpoint<'a> {
         writers.into_iter().map(|writer| writer.finish(self.vb.device())).collect()
     }
 
-    /// The matrices `experts.0.{projection}.weight` and so on, with their biases if they have any.
+    /// The matrices `experts.{id}.{projection}.weight` `[N, K]`, with their biases if they have any.
     pub fn per_expert(
         &self,
         projection: &str,
-        dims: (usize, usize, usize),
+        ids: &Range<usize>,
+        (n, k): (usize, usize),
     ) -> Result<ExpertWeights> {
-        let (format, (count, n, k)) = (self.target_format()?, dims);
-        let name = |expert: usize, leaf: &str| format!("experts.{expert}.{projection}.{leaf}");
+        let (format, count) = (self.target_format()?, ids.len());
+        let name =
+            |index: usize, leaf: &str| format!("experts.{}.{projection}.{leaf}", ids.start + index);
+        let advice = "stack the experts as experts.gate_up_proj and experts.down_proj, or load them from plain tensors";
         let read = |expert: usize| {
             let name = name(expert, "weight");
             let stored = self.stored(&name, &[n, k], &Device::Cpu)?;
-            let advice = "stack the experts as experts.gate_up_proj and experts.down_proj, or load them from plain tensors";
-            self.refuse_variable(&name, &stored, advice)?;
+            self.refuse_variable(&name, &stored.values, advice)?;
             stored.matrix(0)
         };
         // The checkpoint vouches for the config's sizes before anything that large is allocated.
@@ -309,7 +316,7 @@ impl<'a> Checkpoint<'a> {
             bail!("missing tensor {}", self.path(&name))
         }
         let mut first = Some(read(0)?);
-        let mut writer = self.writer(&name(0, "weight"), format, dims)?;
+        let mut writer = self.writer(&name(0, "weight"), format, (count, n, k))?;
         for expert in 0..count {
             let matrix = first.take().map_or_else(|| read(expert), Ok)?;
             within(
@@ -321,14 +328,22 @@ impl<'a> Checkpoint<'a> {
         if !self.has(&name(0, "bias")) {
             return Ok(weights);
         }
-        let biases = (0..count).map(|e| self.f32(&name(e, "bias"), &[n], Init::Const(0.0)));
+        let biases = (0..count).map(|expert| {
+            let name = name(expert, "bias");
+            let bias = self.f32(&name, &[n], Init::Const(0.0))?;
+            self.refuse_variable(&name, &bias, advice).map(|()| bias)
+        });
         weights.bias(&Tensor::stack(&biases.collect::<Result<Vec<_>>>()?, 0)?)
     }
 
-    /// The `Linear` `name` `[N, K]` as a stack of one, with its bias if it has one.
+    /// The weight `[N, K]` of the `Linear` `name`, as a stack of one.
+    pub fn unbiased(&self, name: &str, n: usize, k: usize) -> Result<ExpertWeights> {
+        Ok(self.stacked(&format!("{name}.weight"), &[n, k], false, &[Part::Whole])?.remove(0))
+    }
+
+    /// The same, with its bias if it has one.
     pub fn linear(&self, name: &str, n: usize, k: usize) -> Result<ExpertWeights> {
-        let weights = self.stacked(&format!("{name}.weight"), &[n, k], false, &[Part::Whole])?;
-        let (weights, bias) = (weights[0].clone(), format!("{name}.bias"));
+        let (weights, bias) = (self.unbiased(name, n, k)?, format!("{name}.bias"));
         match self.has(&bias) {
             true => weights.bias(&self.f32(&bias, &[n], Init::Const(0.0))?.unsqueeze(0)?),
             false => Ok(weights),

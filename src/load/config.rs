@@ -166,6 +166,14 @@ impl MoeConfig {
         Self { format: Some(format), ..self }
     }
 
+    /// The number of routed experts, E.
+    ///
+    /// # Errors
+    /// If the model has no experts, or its layers differ and [`layer`](Self::layer) chose none.
+    pub fn expert_count(&self) -> Result<usize> {
+        Ok(within("MoeConfig::expert_count", self.block())?.1)
+    }
+
     /// The model, with E and k of the chosen layer.
     pub(super) fn block(&self) -> Result<(&Model, usize, usize)> {
         let Some(model) = &self.model else {

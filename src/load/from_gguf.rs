@@ -1,11 +1,14 @@
 //! A layer from the tensors and metadata of a GGUF file.
 
+use std::ops::Range;
+
 use candle_core::quantized::gguf_file::Value;
 use candle_core::{Device, Result, Tensor, bail};
 use candle_nn::Linear;
 
 use super::family::{Family, Grouping, SharedKind, SharedWidth, Variant};
 use super::gguf::{Gguf, whole_number};
+use super::shard::checked_range;
 use super::within;
 use crate::layer::{Latent, MoeLayer};
 use crate::ops::experts::Experts;
@@ -26,6 +29,25 @@ impl MoeLayer {
         let loaded = Block::new(file, layer, device).and_then(|block| block.load());
         within(format_args!("MoeLayer::from_gguf: layer {layer}"), loaded)
     }
+
+    /// As [`from_gguf`](Self::from_gguf), but reads only `len` routed experts, from the `first` on.
+    /// The result is what [`load_shard`](Self::load_shard) gives. The key `ARCHITECTURE.expert_count`
+    /// of the file's [metadata](Gguf::metadata) says how many there are.
+    ///
+    /// # Errors
+    /// As for `from_gguf`, and if the range is empty or passes the last expert.
+    pub fn from_gguf_shard(
+        file: &Gguf,
+        layer: usize,
+        first: usize,
+        len: usize,
+        device: &Device,
+    ) -> Result<Self> {
+        let loaded = Block::new(file, layer, device).and_then(|block| {
+            Block { held: checked_range(first, len, block.count)?, ..block }.load()
+        });
+        within(format_args!("MoeLayer::from_gguf_shard: layer {layer}"), loaded)
+    }
 }
 
 struct Block<'a> {
@@ -34,6 +56,10 @@ struct Block<'a> {
     family: &'static Family,
     layer: usize,
     device: &'a Device,
+    count: usize,
+    hidden: usize,
+    /// The routed experts to load.
+    held: Range<usize>,
 }
 
 impl<'a> Block<'a> {
@@ -42,7 +68,20 @@ impl<'a> Block<'a> {
             bail!("missing key general.architecture")
         };
         let family = Family::of_architecture(architecture)?;
-        Ok(Self { file, architecture, family, layer, device })
+        let gate_name = format!("blk.{layer}.ffn_gate_inp.weight");
+        if !file.contains(&gate_name) {
+            bail!("missing tensor {gate_name}: the layer is dense, or the model has no such layer")
+        }
+        let (count, hidden) = match *file.dims(&gate_name)? {
+            [count @ (1..), hidden @ (1..)] => (count, hidden),
+            ref dims => bail!("expected {gate_name} of shape [E, H], got {dims:?}"),
+        };
+        let block =
+            Self { file, architecture, family, layer, device, count, hidden, held: 0..count };
+        if let Some(stated) = block.size("expert_count")?.filter(|&stated| stated != count) {
+            bail!("expert_count is {stated}, but {gate_name} has {count} rows")
+        }
+        Ok(block)
     }
 
     /// The architecture's `key`, or this layer's entry if it has one for each layer.
@@ -109,17 +148,7 @@ impl<'a> Block<'a> {
     }
 
     fn load(&self) -> Result<MoeLayer> {
-        let (variant, gate_name) = (self.family.variant, self.name("ffn_gate_inp.weight"));
-        if !self.file.contains(&gate_name) {
-            bail!("missing tensor {gate_name}: the layer is dense, or the model has no such layer")
-        }
-        let (count, hidden) = match *self.file.dims(&gate_name)? {
-            [count @ (1..), hidden @ (1..)] => (count, hidden),
-            ref dims => bail!("expected {gate_name} of shape [E, H], got {dims:?}"),
-        };
-        if let Some(stated) = self.size("expert_count")?.filter(|&stated| stated != count) {
-            bail!("expert_count is {stated}, but {gate_name} has {count} rows")
-        }
+        let (variant, count, hidden) = (self.family.variant, self.count, self.hidden);
         let gate = Linear::new(
             self.tensor("ffn_gate_inp.weight", &[count, hidden])?,
             self.optional("ffn_gate_inp.bias", &[count], variant == Variant::GptOss)?,
@@ -127,7 +156,7 @@ impl<'a> Block<'a> {
         let router = self.router(count)?;
         let latent = self.latent(hidden)?;
         let inner = latent.as_ref().map_or(hidden, |latent| latent.down.dims().1);
-        let mut experts = self.experts("exps", count, inner)?;
+        let mut experts = self.experts("exps", inner)?.first_id(self.held.start.try_into()?);
         if variant == Variant::Llama4 {
             experts = experts.weigh_input();
         }
@@ -139,7 +168,7 @@ impl<'a> Block<'a> {
                 self.required("attention.layer_norm_rms_epsilon", Self::number)?,
             )?;
         }
-        self.add_shared(layer, hidden)
+        if self.held.start == 0 { self.add_shared(layer, hidden) } else { Ok(layer) }
     }
 
     fn router(&self, count: usize) -> Result<Router> {
@@ -206,29 +235,28 @@ impl<'a> Block<'a> {
         if !is_stated && !self.has("ffn_latent_down.weight") {
             return Ok(None);
         }
-        let down = self.projection("ffn_latent_down", 1, None, hidden)?;
-        let up = self.projection("ffn_latent_up", 1, Some(hidden), down.dims().1)?;
+        let down = self.projection("ffn_latent_down", None, hidden)?;
+        let up = self.projection("ffn_latent_up", Some(hidden), down.dims().1)?;
         Ok(Some(Latent { down, up }))
     }
 
-    /// The matrices of `{stem}.weight`, which must be `(count, n, k)`, with any scale and bias.
-    fn projection(
-        &self,
-        stem: &str,
-        count: usize,
-        n: Option<usize>,
-        k: usize,
-    ) -> Result<ExpertWeights> {
-        let name = self.name(&format!("{stem}.weight"));
+    /// How many matrices the projection `stem` must have, and which of them to load.
+    fn matrices(&self, stem: &str) -> (usize, Range<usize>) {
+        if stem.ends_with("_exps") { (self.count, self.held.clone()) } else { (1, 0..1) }
+    }
+
+    /// The matrices of `{stem}.weight`, which must be `n` by `k`, with any scale and bias.
+    fn projection(&self, stem: &str, n: Option<usize>, k: usize) -> Result<ExpertWeights> {
+        let (name, (count, held)) = (self.name(&format!("{stem}.weight")), self.matrices(stem));
         let old_stem = stem.strip_suffix("_exps").filter(|_| !self.file.contains(&name));
-        let weights = match old_stem.filter(|stem| self.has(&format!("{stem}.0.weight"))) {
+        let (weights, found) = match old_stem.filter(|stem| self.has(&format!("{stem}.0.weight"))) {
             Some(stem) => {
                 let names = (0..count).map(|expert| self.name(&format!("{stem}.{expert}.weight")));
-                self.file.stack(names, self.device)?
+                self.file.stack(names, Some(held), self.device)?
             }
-            None => self.file.stack([name.clone()], self.device)?,
+            None => self.file.stack([name.clone()], Some(held), self.device)?,
         };
-        let dims = weights.dims();
+        let dims = (found, weights.dims().1, weights.dims().2);
         let expected = (count, n.unwrap_or(dims.1.max(1)), k);
         if dims != expected {
             bail!("expected {name} of shape {expected:?}, got {dims:?}")
@@ -237,10 +265,16 @@ impl<'a> Block<'a> {
     }
 
     fn scaled_and_biased(&self, stem: &str, mut weights: ExpertWeights) -> Result<ExpertWeights> {
-        let ((count, n, _), variant) = (weights.dims(), self.family.variant);
+        let ((count, held), n) = (self.matrices(stem), weights.dims().1);
+        let variant = self.family.variant;
+        let entries = |all: Tensor| all.narrow(0, held.start, held.len())?.force_contiguous();
         let needs_scale = variant == Variant::Gemma4 && stem == "ffn_down_exps";
         if let Some(scale) = self.optional(&format!("{stem}.scale"), &[count], needs_scale)? {
-            weights = weights.scale(&scale)?;
+            weights = weights.scale(&entries(scale)?)?;
+        }
+        // The shards' outputs are summed, so only one of them may add this bias.
+        if stem == "ffn_latent_up" && self.held.start > 0 {
+            return Ok(weights);
         }
         // Fused gate and up have one bias, or one each.
         let needs_bias = variant == Variant::GptOss
@@ -252,16 +286,16 @@ impl<'a> Block<'a> {
                 _ => true,
             };
         match self.optional(&format!("{stem}.bias"), &[count, n], needs_bias)? {
-            Some(bias) => weights.bias(&bias),
+            Some(bias) => weights.bias(&entries(bias)?),
             None => Ok(weights),
         }
     }
 
     /// The routed (`exps`) or the shared (`shexp`) experts.
-    fn experts(&self, set: &str, count: usize, hidden: usize) -> Result<Experts> {
+    fn experts(&self, set: &str, hidden: usize) -> Result<Experts> {
         let stem = |projection: &str| format!("ffn_{projection}_{set}");
         let (gate, up) = if self.has(&format!("{}.weight", stem("gate_up"))) {
-            let fused = self.projection(&stem("gate_up"), count, None, hidden)?;
+            let fused = self.projection(&stem("gate_up"), None, hidden)?;
             let rows = fused.dims().1;
             if !rows.is_multiple_of(2) {
                 bail!("expected an even number of rows in {}, got {rows}", stem("gate_up"))
@@ -270,12 +304,12 @@ impl<'a> Block<'a> {
                 |name, first| self.scaled_and_biased(&stem(name), fused.rows(first, rows / 2)?);
             (Some(half("gate", 0)?), half("up", rows / 2)?)
         } else {
-            let up = self.projection(&stem("up"), count, None, hidden)?;
+            let up = self.projection(&stem("up"), None, hidden)?;
             let gate = (self.family.variant != Variant::Nemotron)
-                .then(|| self.projection(&stem("gate"), count, Some(up.dims().1), hidden));
+                .then(|| self.projection(&stem("gate"), Some(up.dims().1), hidden));
             (gate.transpose()?, up)
         };
-        let down = self.projection(&stem("down"), count, Some(hidden), up.dims().1)?;
+        let down = self.projection(&stem("down"), Some(hidden), up.dims().1)?;
         let experts = match gate {
             Some(gate) => Experts::new(gate, up, down)?,
             None => Experts::ungated(up, down)?,
@@ -301,6 +335,6 @@ impl<'a> Block<'a> {
         }
         let is_gated = shared.is_some_and(|shared| shared.kind == SharedKind::Gated);
         let gate = self.optional("ffn_gate_inp_shexp.weight", &[1, hidden], is_gated)?;
-        layer.shared(self.experts("shexp", 1, hidden)?, gate.map(|gate| Linear::new(gate, None)))
+        layer.shared(self.experts("shexp", hidden)?, gate.map(|gate| Linear::new(gate, None)))
     }
 }

@@ -1,11 +1,15 @@
 //! A layer from the tensors of a Hugging Face checkpoint.
 
+use std::ops::Range;
+
 use candle_core::{Result, Tensor, bail};
+use candle_nn::var_builder::ShardedVarBuilder;
 use candle_nn::{Init, Linear, VarBuilder};
 
 use super::checkpoint::{Checkpoint, Part, RANDOM};
 use super::config::{Model, MoeConfig};
 use super::family::{SharedKind, Stacking, Variant};
+use super::shard::{Files, checked_range};
 use super::within;
 use crate::layer::{Latent, MoeLayer};
 use crate::ops::experts::Experts;
@@ -27,41 +31,86 @@ impl MoeLayer {
     /// block, is included. For Gemma 4, `vb` points at the decoder layer; the result takes the
     /// residual, and leaves the parallel MLP and the output norms to the caller.
     ///
+    /// Over a `VarMap`, the layer shares the stacked variables, makes those that are absent, and
+    /// sees each optimiser step.
+    ///
     /// # Errors
     /// If a tensor is missing or has a wrong shape, the router's options do not fit, the chosen
     /// format cannot take a width, or variables that track gradients would have to be copied.
     pub fn load(config: &MoeConfig, vb: VarBuilder) -> Result<Self> {
         let layer = config.block().and_then(|(model, count, top_k)| {
             let tensors = Checkpoint::new(vb, model.encoding, config.format);
-            Block { model, count, tensors }.load(top_k)
+            Block { model, count, held: 0..count, stacks: tensors.clone(), tensors }.load(top_k)
         });
         within("MoeLayer::load", layer)
+    }
+
+    /// As [`load`](Self::load), but reads only `len` routed experts, from the `first` on. The
+    /// outputs of shards that cover a layer sum to the layer's: each has the whole router, and only
+    /// the one with expert 0 has the shared expert.
+    ///
+    /// `vb` is candle's builder for parts of tensors. A plain one would read all of a stack.
+    ///
+    /// ```no_run
+    /// # use candle_core::{DType, Device};
+    /// use candle_moe_ops::{MoeConfig, MoeLayer};
+    /// use candle_nn::var_builder::ShardedSafeTensors;
+    /// let config = MoeConfig::from_json(&std::fs::read_to_string("config.json")?)?;
+    /// let files = ["model.safetensors"];
+    /// // SAFETY: nothing changes the file while it is mapped.
+    /// let vb = unsafe { ShardedSafeTensors::var_builder(&files, DType::BF16, &Device::Cpu)? };
+    /// let half = config.expert_count()? / 2;
+    /// let lower = MoeLayer::load_shard(&config, vb.pp("model.layers.0.mlp"), 0, half)?;
+    /// # candle_core::Result::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for `load`, and if the range is empty or passes the last expert.
+    pub fn load_shard(
+        config: &MoeConfig,
+        vb: ShardedVarBuilder,
+        first: usize,
+        len: usize,
+    ) -> Result<Self> {
+        let layer = config.block().and_then(|(model, count, top_k)| {
+            let held = checked_range(first, len, count)?;
+            let [tensors, stacks] = [Files::whole(&vb), Files::stacks(&vb, held.clone(), count)]
+                .map(|vb| Checkpoint::new(vb, model.encoding, config.format));
+            Block { model, count, held, tensors, stacks }.load(top_k)
+        });
+        within("MoeLayer::load_shard", layer)
     }
 }
 
 struct Block<'a> {
     model: &'a Model,
     count: usize,
+    /// The routed experts to load.
+    held: Range<usize>,
     tensors: Checkpoint<'a>,
+    /// For tensors with an entry for each expert: here they have only the `held` entries.
+    stacks: Checkpoint<'a>,
 }
 
 impl Block<'_> {
     fn load(&self, top_k: usize) -> Result<MoeLayer> {
-        let Self { model, tensors, .. } = self;
+        let Self { model, held, tensors, stacks, .. } = self;
         let (hidden, variant) = (model.hidden, model.family.variant);
         let (gate, router) = (self.gate()?, self.router(top_k)?);
         let (inputs, mut down) = self.routed()?;
         if variant == Variant::Gemma4 {
-            down = down.scale(&tensors.f32("router.per_expert_scale", &[self.count], ONES)?)?;
+            down = down.scale(&stacks.f32("router.per_expert_scale", &[held.len()], ONES)?)?;
         }
-        let mut experts = self.experts(inputs, down)?;
+        let mut experts = self.experts(inputs, down)?.first_id(held.start.try_into()?);
         if variant == Variant::Llama4 {
             experts = experts.weigh_input();
         }
         let latent = model.latent.map(|width| {
+            // The shards' outputs are summed, so only one of them may add a bias.
+            let up = if held.start == 0 { Checkpoint::linear } else { Checkpoint::unbiased };
             Result::Ok(Latent {
                 down: tensors.unrounded().linear("fc1_latent_proj", width, hidden)?,
-                up: tensors.unrounded().linear("fc2_latent_proj", hidden, width)?,
+                up: up(&tensors.unrounded(), "fc2_latent_proj", hidden, width)?,
             })
         });
         let mut layer = MoeLayer::with_latent(gate, router, experts, latent.transpose()?)?;
@@ -72,7 +121,7 @@ impl Block<'_> {
                 model.norm_eps,
             )?;
         }
-        self.add_shared(layer)
+        if held.start == 0 { self.add_shared(layer) } else { Ok(layer) }
     }
 
     fn gate(&self) -> Result<Linear> {
@@ -114,10 +163,11 @@ impl Block<'_> {
         self.model.family.variant != Variant::Nemotron
     }
 
-    /// `inputs` are gate and up, or up alone.
+    /// `inputs` are gate and up, both in one stack, or up alone.
     fn experts(&self, inputs: Vec<ExpertWeights>, down: ExpertWeights) -> Result<Experts> {
         let experts = match &inputs[..] {
             [gate, up] => Experts::new(gate.clone(), up.clone(), down)?,
+            [both] if self.is_gated() => Experts::from_fused(both.clone(), down)?,
             up => Experts::ungated(up[0].clone(), down)?,
         };
         Ok(experts.activation(self.model.activation))
@@ -125,16 +175,19 @@ impl Block<'_> {
 
     /// The routed experts' input projections and their down projection.
     fn routed(&self) -> Result<(Vec<ExpertWeights>, ExpertWeights)> {
-        let Self { model, count, ref tensors } = *self;
+        let Self { model, held, tensors, stacks, .. } = self;
+        let count = held.len();
         let (width, hidden) = (model.width, model.latent.unwrap_or(model.hidden));
-        let first = |[_, up, _]: [&str; 3]| format!("experts.0.{up}.weight");
+        let first = |[_, up, _]: [&str; 3]| format!("experts.{}.{up}.weight", held.start);
         if let Some(names) = PER_EXPERT.into_iter().find(|&names| tensors.has(&first(names))) {
             let inputs = names[usize::from(!self.is_gated())..2].iter();
-            let inputs = inputs.map(|name| tensors.per_expert(name, (count, width, hidden)));
+            let inputs = inputs.map(|name| tensors.per_expert(name, held, (width, hidden)));
             let inputs = inputs.collect::<Result<_>>()?;
-            return Ok((inputs, tensors.per_expert(names[2], (count, hidden, width))?));
+            return Ok((inputs, tensors.per_expert(names[2], held, (hidden, width))?));
         }
-        let (input, down) = if tensors.has("input_linear.weight") {
+        // Beside Granite's router, a fresh `VarMap` gets Granite's names, and so can load its files.
+        let is_granite = tensors.has("router.layer.weight") && !tensors.has("experts.gate_up_proj");
+        let (input, down) = if is_granite || tensors.has("input_linear.weight") {
             ("input_linear.weight", "output_linear.weight")
         } else if self.is_gated() {
             ("experts.gate_up_proj", "experts.down_proj")
@@ -150,40 +203,37 @@ impl Block<'_> {
             Stacking::Rows => false,
             Stacking::Columns | Stacking::Interleaved => true,
             // One of the two matrices is not square, and its shape tells.
-            Stacking::ByShape if width != hidden => {
-                tensors.has_shape(down, &[count, width, hidden])
-            }
-            Stacking::ByShape => tensors.has_shape(input, &[count, hidden, 2 * width]),
+            Stacking::ByShape if width != hidden => stacks.has_shape(down, &[count, width, hidden]),
+            Stacking::ByShape => stacks.has_shape(input, &[count, hidden, 2 * width]),
         };
         let down_dims = if transposed { [count, width, hidden] } else { [count, hidden, width] };
-        let block = Self { tensors: tensors.unwidened(down, &down_dims)?, ..*self };
+        let stacks = &stacks.unwidened(down, &down_dims)?;
         // A `VarMap` makes the stacked tensors that it lacks, so they are asked for even if absent.
         let is_present = tensors.has(input) || tensors.has_mxfp4(input);
-        match block.stacked(input, (count, parts.len() * width, hidden), transposed, parts) {
+        match self.stacked(stacks, input, (count, parts.len() * width, hidden), transposed, parts) {
             Ok(inputs) => {
                 let down =
-                    block.stacked(down, (count, hidden, width), transposed, &[Part::Whole])?;
+                    self.stacked(stacks, down, (count, hidden, width), transposed, &[Part::Whole])?;
                 Ok((inputs, down[0].clone()))
             }
             Err(error) if is_present => Err(error),
             Err(error) => bail!(
-                "found no experts as {}, {}, {} or {}: {error}",
+                "found no experts as {}, {} or {}: {error}",
                 tensors.path(input),
                 first(PER_EXPERT[0]),
                 first(PER_EXPERT[1]),
-                "input_linear.weight"
             ),
         }
     }
 
     fn stacked(
         &self,
+        tensors: &Checkpoint,
         name: &str,
         (count, n, k): (usize, usize, usize),
         transposed: bool,
         parts: &[Part],
     ) -> Result<Vec<ExpertWeights>> {
-        let tensors = &self.tensors;
         if self.model.family.variant != Variant::GptOss {
             return tensors.stacked(name, &[count, n, k], transposed, parts);
         }

@@ -7,6 +7,7 @@ mod from_gguf;
 mod from_safetensors;
 pub(crate) mod gguf;
 mod json;
+mod shard;
 
 use std::fmt::Display;
 

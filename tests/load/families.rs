@@ -33,8 +33,7 @@ fn every_layout(name: &str) -> Result<()> {
     Ok(())
 }
 
-fn config_variants(name: &str) -> Result<()> {
-    let mut fixture = Fixture::open(name)?;
+fn config_variants(mut fixture: Fixture) -> Result<()> {
     let original = fixture.config.clone();
     for (index, variant) in fixture.case["variants"].as_array().unwrap().iter().enumerate() {
         println!("{variant}");
@@ -144,13 +143,5 @@ mod gpt_oss_mxfp4 {
 
 #[test]
 fn options_and_their_defaults_follow_transformers() -> Result<()> {
-    let models = Fixture::open("mixtral")?.folder.join("..");
-    for entry in std::fs::read_dir(models)? {
-        let entry = entry?;
-        if entry.path().join("case.json").exists() {
-            println!("{}", entry.path().display());
-            config_variants(&entry.file_name().to_string_lossy())?;
-        }
-    }
-    Ok(())
+    Fixture::all()?.try_for_each(|fixture| config_variants(fixture?))
 }

@@ -31,6 +31,16 @@ pub struct Fixture {
 }
 
 impl Fixture {
+    /// Every case, with its name printed as it comes up.
+    pub fn all() -> Result<impl Iterator<Item = Result<Self>>> {
+        let folders = std::fs::read_dir(Self::open("mixtral")?.folder.join(".."))?;
+        let cases = folders.flatten().filter(|entry| entry.path().join("case.json").exists());
+        Ok(cases.map(|entry| {
+            println!("{}", entry.file_name().display());
+            Self::open(&entry.file_name().to_string_lossy())
+        }))
+    }
+
     pub fn open(name: &str) -> Result<Self> {
         let folder =
             PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/models").join(name);

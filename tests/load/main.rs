@@ -8,3 +8,4 @@ mod fixture;
 mod gguf;
 mod gguf_layers;
 mod gguf_writer;
+mod shards;

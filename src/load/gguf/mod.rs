@@ -6,6 +6,7 @@ mod header;
 use std::collections::HashMap;
 use std::fmt;
 use std::fs::File;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -170,7 +171,7 @@ impl Gguf {
     /// # Errors
     /// If it is missing, has another rank, or has a type that is no [`Format`].
     pub fn experts(&self, name: &str, device: &Device) -> Result<ExpertWeights> {
-        within("Gguf::experts", self.stack([name.to_owned()], device))
+        Ok(within("Gguf::experts", self.stack([name.to_owned()], None, device))?.0)
     }
 
     /// The tensor `name`, dequantised to F32, with its outermost dimension first.
@@ -231,12 +232,14 @@ impl Gguf {
         }
     }
 
-    /// The matrices of all the tensors `names`, in order, packed straight from the mapping.
+    /// The matrices of all the tensors `names`, in order, or only those that are `held`, packed
+    /// straight from the mapping; and how many the tensors have.
     pub(super) fn stack(
         &self,
         names: impl IntoIterator<Item = String>,
+        held: Option<Range<usize>>,
         device: &Device,
-    ) -> Result<ExpertWeights> {
+    ) -> Result<(ExpertWeights, usize)> {
         let (mut pieces, mut shared, mut total) = (Vec::new(), None, 0);
         for name in names {
             let (format, dims, bytes) = self.stored(&name)?;
@@ -252,14 +255,20 @@ impl Gguf {
                     (format, n, k)
                 )
             }
-            pieces.push((total, bytes));
+            pieces.push((total..total + count, bytes));
             total += count;
         }
         let Some((format, n, k)) = shared else { bail!("expected at least one tensor") };
-        let mut writer = WeightsWriter::new("Gguf", format, (total, n, k))?;
-        for (first, bytes) in pieces {
-            writer.write_bytes(first, bytes)?;
+        let held = held.map_or(0..total, |held| held.start..held.end.min(total));
+        let mut writer = WeightsWriter::new("Gguf", format, (held.len(), n, k))?;
+        let size = n * format.row_bytes(k);
+        for (ids, bytes) in pieces {
+            let wanted = ids.start.max(held.start)..ids.end.min(held.end);
+            if !wanted.is_empty() {
+                let bytes = &bytes[(wanted.start - ids.start) * size..][..wanted.len() * size];
+                writer.write_bytes(wanted.start - held.start, bytes)?;
+            }
         }
-        writer.finish(device)
+        Ok((writer.finish(device)?, total))
     }
 }
