@@ -28,6 +28,15 @@ pub use ops::softmax::{Softmax, log_softmax, softmax, softmax_last_dim};
 pub use ops::weights::ExpertWeights;
 pub use spec::{Activation, GroupScore, NonFinite, Scoring};
 
+/// Compiles the manual's snippets.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../docs/models.md")]
+    mod models {}
+    #[doc = include_str!("../docs/parallelism.md")]
+    mod parallelism {}
+}
+
 /// Names the kernels that ops on `device` run: `"cuda"`, `"metal"`, or a CPU tier such as `"avx2"`.
 ///
 /// # Errors

@@ -58,7 +58,7 @@ fn main() -> ExitCode {
 fn run(args: Args) -> Result<()> {
     let Args { experts, top_k, hidden, intermediate, tokens, format, device } = args;
     ensure!(top_k <= experts, "--top-k {top_k} is more than --experts {experts}");
-    let device = device.open()?;
+    let device = device.open(0)?;
     let backend = backend_name(&device)?;
 
     let mut rng = SmallRng::seed_from_u64(0);

@@ -17,12 +17,14 @@ pub enum DeviceName {
 }
 
 impl DeviceName {
-    pub fn open(self) -> Result<Device> {
+    /// Each `turn` takes the machine's next CUDA device, and then the first again.
+    pub fn open(self, turn: usize) -> Result<Device> {
         match self {
             Self::Cpu => Ok(Device::Cpu),
             Self::Cuda => {
                 ensure!(utils::cuda_is_available(), "--device cuda needs `--features cuda`");
-                Device::new_cuda(0).context("cannot open the CUDA device")
+                Device::new_cuda(turn % cuda_devices().max(1))
+                    .context("cannot open the CUDA device")
             }
             Self::Metal => {
                 ensure!(utils::metal_is_available(), "--device metal needs `--features metal`");
@@ -32,12 +34,20 @@ impl DeviceName {
     }
 }
 
+fn cuda_devices() -> usize {
+    #[cfg(feature = "cuda")]
+    if let Ok(count) = candle_core::cuda::cudarc::driver::CudaContext::device_count() {
+        return count as usize;
+    }
+    0
+}
+
 pub fn format(name: &str) -> Result<Format, String> {
     name.parse().map_err(first_line)
 }
 
 /// candle appends a backtrace to its errors when `RUST_BACKTRACE` is set.
-fn first_line(error: impl Display) -> String {
+pub fn first_line(error: impl Display) -> String {
     format!("{error:#}").lines().take(1).collect()
 }
 
@@ -54,7 +64,7 @@ pub fn main<Args: Parser>(program: fn(Args) -> Result<()>) -> ExitCode {
             (cause.collect::<Vec<_>>().join(" "), 2)
         }
     };
-    let _ = writeln!(io::stderr(), "{message}");
+    let _ = io::stderr().write_all((message + "\n").as_bytes());
     ExitCode::from(code)
 }
 

@@ -5,6 +5,7 @@ pub mod model;
 pub mod perplexity;
 pub mod sampler;
 pub mod source;
+pub mod stream;
 
 /// The model that runs when none is named.
 pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";

@@ -3,10 +3,10 @@
 #[path = "../../shared/cli.rs"]
 mod cli;
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Error, Result, ensure};
 use candle_moe_ops::{Format, backend_name};
@@ -14,10 +14,8 @@ use clap::Parser;
 use generate::model::Model;
 use generate::perplexity::perplexity;
 use generate::sampler::Sampler;
-use generate::source::{self, Vocabulary};
-
-/// The most of `--max-tokens` that the KV cache makes room for before they are generated.
-const RESERVED_TOKENS: usize = 1024;
+use generate::source;
+use generate::stream::{check_prompt, keep_freed_memory, note, speed, stream};
 
 /// Continues a prompt with a Granite MoE or Qwen3-MoE model. Only the continuation goes to stdout.
 #[derive(Parser)]
@@ -59,23 +57,12 @@ fn main() -> ExitCode {
     cli::main(run)
 }
 
-/// glibc returns freed memory to the system, so each layer would fault its activations in afresh.
-/// It keeps twice as much as the largest block that it has seen freed, up to a block of 32 MiB.
-fn keep_freed_memory() {
-    drop(std::hint::black_box(Vec::<u8>::with_capacity(31 << 20)));
-}
-
-/// A line on stderr. Unlike `eprintln!`, it does not panic if stderr is closed.
-fn note(line: String) {
-    let _ = writeln!(io::stderr(), "{line}");
-}
-
 fn run(args: Args) -> Result<()> {
     // Everything that can be refused without the weights is, before they download.
     ensure!(!args.prompt.is_empty(), "the prompt is empty");
     ensure!(args.window >= 3, "--window must be 3 or more, got {}", args.window);
-    let sampler = Sampler::new(args.temperature, args.seed)?;
-    let device = args.device.open()?;
+    let mut sampler = Sampler::new(args.temperature, args.seed)?;
+    let device = args.device.open(0)?;
     let backend = backend_name(&device)?;
     let mut text = match &args.perplexity {
         Some(path) => std::fs::read_to_string(path)
@@ -98,67 +85,19 @@ fn run(args: Args) -> Result<()> {
         ensure!(window <= limit, "--window is {window} tokens; {limit} fit");
         ensure!(tokens.len() >= 3, "the text has {} tokens: too few to score", tokens.len());
     } else {
-        ensure!(!tokens.is_empty(), "the prompt has no tokens");
-        ensure!(tokens.len() <= limit, "the prompt has {} tokens; {limit} fit", tokens.len());
+        check_prompt(source.config(), tokens)?;
     }
     let model = Model::load(source.config(), &*source.weights(args.format, &device)?, &device)?;
     note(format!("loaded in {:.1} s; backend {backend}", start.elapsed().as_secs_f64()));
 
     if args.perplexity.is_none() {
-        return stream(&model, &vocabulary, tokens, sampler, args.max_tokens);
+        return stream(&model, &vocabulary, tokens, args.max_tokens, true, |logits| {
+            sampler.pick(logits)
+        });
     }
     let start = Instant::now();
     let score = perplexity(&model, tokens, args.window)?;
     writeln!(io::stdout(), "{:.4}", score.perplexity)?;
     note(format!("scored {} of {}", score.scored, speed(score.read, start.elapsed())));
     Ok(())
-}
-
-fn stream(
-    model: &Model,
-    vocabulary: &Vocabulary,
-    prompt: &[u32],
-    mut sampler: Sampler,
-    max_tokens: usize,
-) -> Result<()> {
-    let max_tokens = max_tokens.min(model.config().context + 1 - prompt.len());
-    let mut out = io::stdout().lock();
-    let mut cache = model.cache(prompt.len() + max_tokens.min(RESERVED_TOKENS));
-    let start = Instant::now();
-    let mut token = sampler.pick(&model.forward(prompt, 1, &mut cache)?)?;
-    note(format!("prompt: {}", speed(prompt.len(), start.elapsed())));
-
-    let start = Instant::now();
-    // It holds back tokens that end inside a character, until the rest arrives.
-    let mut decoder = vocabulary.tokenizer.decode_stream(false);
-    let mut held = Vec::new();
-    for count in 1..=max_tokens {
-        if vocabulary.stop.contains(&token) {
-            break;
-        }
-        held.push(token);
-        if let Some(text) = decoder.step(token).map_err(Error::msg)? {
-            held.clear();
-            out.write_all(text.as_bytes())?;
-            out.flush()?;
-        }
-        if count < max_tokens {
-            token = sampler.pick(&model.forward(&[token], 1, &mut cache)?)?;
-        }
-    }
-    out.write_all(vocabulary.tokenizer.decode(&held, false).map_err(Error::msg)?.as_bytes())?;
-    out.flush()?;
-    if out.is_terminal() {
-        writeln!(out)?;
-    }
-    // The first token came with the prompt, so only the later ones are timed.
-    let steps = cache.position() - prompt.len();
-    if steps > 0 {
-        note(format!("decode: {}", speed(steps, start.elapsed())));
-    }
-    Ok(())
-}
-
-fn speed(tokens: usize, time: Duration) -> String {
-    format!("{tokens} tokens, {:.1} tokens/s", tokens as f64 / time.as_secs_f64())
 }

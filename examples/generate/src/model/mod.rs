@@ -9,6 +9,8 @@ mod config;
 mod layers;
 mod rowwise;
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
 use candle_core::{Device, Module, Tensor};
 use candle_moe_ops::{ExpertWeights, MoeLayer};
@@ -34,13 +36,17 @@ pub trait Weights {
     fn embeddings(&self) -> Result<ExpertWeights>;
     /// A layer's feed-forward block.
     fn feed_forward(&self, layer: usize) -> Result<MoeLayer>;
+    /// How many experts that block has; `None` if it is a dense MLP.
+    fn expert_count(&self, layer: usize) -> Result<Option<usize>>;
+    /// That block with only these experts.
+    fn shard(&self, layer: usize, experts: Range<usize>) -> Result<MoeLayer>;
 }
 
 struct Block {
     attention_norm: RmsNorm,
     attention: Attention,
     moe_norm: RmsNorm,
-    moe: MoeLayer,
+    moe: Box<dyn Module>,
 }
 
 pub struct Model {
@@ -54,6 +60,16 @@ pub struct Model {
 
 impl Model {
     pub fn load(config: &Config, weights: &dyn Weights, device: &Device) -> Result<Self> {
+        Self::load_with(config, weights, device, |layer| Ok(Box::new(weights.feed_forward(layer)?)))
+    }
+
+    /// A model whose `feed_forward` block for each layer is the caller's.
+    pub fn load_with(
+        config: &Config,
+        weights: &dyn Weights,
+        device: &Device,
+        mut feed_forward: impl FnMut(usize) -> Result<Box<dyn Module>>,
+    ) -> Result<Self> {
         config.check()?;
         let norm = |name: &str| RmsNorm::load(weights, name, config.hidden, config.norm_epsilon);
         let blocks = (0..config.layers).progress().map(|layer| {
@@ -61,7 +77,7 @@ impl Model {
                 attention_norm: norm(&format!("blk.{layer}.attn_norm"))?,
                 attention: Attention::load(config, weights, layer, device)?,
                 moe_norm: norm(&format!("blk.{layer}.ffn_norm"))?,
-                moe: weights.feed_forward(layer)?,
+                moe: feed_forward(layer)?,
             })
         });
         let blocks = blocks.collect::<Result<_>>()?;

@@ -1,6 +1,7 @@
 //! A GGUF file: its metadata, tokenizer and weights.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -187,5 +188,15 @@ impl Weights for GgufWeights<'_> {
 
     fn feed_forward(&self, layer: usize) -> Result<MoeLayer> {
         Ok(MoeLayer::from_gguf(self.file, layer, &self.device)?)
+    }
+
+    fn expert_count(&self, _layer: usize) -> Result<Option<usize>> {
+        let architecture = text(self.file, "general.architecture").unwrap_or_default();
+        let key = format!("{architecture}.expert_count");
+        Ok(Some(integer(self.file, &key).with_context(|| format!("no {key}"))?))
+    }
+
+    fn shard(&self, layer: usize, experts: Range<usize>) -> Result<MoeLayer> {
+        Ok(MoeLayer::from_gguf_shard(self.file, layer, experts.start, experts.len(), &self.device)?)
     }
 }

@@ -1,10 +1,12 @@
 //! Weights from safetensors, under transformers' names.
 
+use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
 use candle_moe_ops::{ExpertWeights, Experts, Format, MoeConfig, MoeLayer, Router};
+use candle_nn::var_builder::{ShardedSafeTensors, ShardedVarBuilder};
 use candle_nn::{Linear, VarBuilder};
 
 use crate::model::{Family, Weights};
@@ -34,6 +36,8 @@ fn rename(name: &str) -> String {
 pub struct Safetensors {
     /// On the model's device, in the type that unquantised weights run in.
     vb: VarBuilder<'static>,
+    /// The same files, for parts of tensors.
+    sharded: ShardedVarBuilder<'static>,
     family: Family,
     moe: MoeConfig,
     /// The format of the matrices outside the experts, if they are quantised. They are a small
@@ -60,7 +64,16 @@ impl Safetensors {
             Some(format) => (stored, moe.quantize(format), Some(Format::Q8_0)),
         };
         let vb = VarBuilder::from_backend(Box::new(tensors), dtype, device.clone());
-        Ok(Self { vb, family, moe, dense_format })
+        // SAFETY: as above.
+        let sharded = unsafe { ShardedSafeTensors::var_builder(shards, dtype, device)? };
+        Ok(Self { vb, sharded, family, moe, dense_format })
+    }
+
+    fn block(&self, layer: usize) -> String {
+        match self.family {
+            Family::Granite => format!("model.layers.{layer}.block_sparse_moe"),
+            Family::Qwen3 => format!("model.layers.{layer}.mlp"),
+        }
     }
 
     /// A dense MLP, as a layer of one expert.
@@ -98,13 +111,20 @@ impl Weights for Safetensors {
     }
 
     fn feed_forward(&self, layer: usize) -> Result<MoeLayer> {
-        let block = match self.family {
-            Family::Granite => format!("model.layers.{layer}.block_sparse_moe"),
-            Family::Qwen3 => format!("model.layers.{layer}.mlp"),
-        };
+        let block = self.block(layer);
         match self.moe.layer(layer) {
             Some(config) => Ok(MoeLayer::load(&config, self.vb.pp(block))?),
             None => self.dense(&block),
         }
+    }
+
+    fn expert_count(&self, layer: usize) -> Result<Option<usize>> {
+        Ok(self.moe.layer(layer).map(|config| config.expert_count()).transpose()?)
+    }
+
+    fn shard(&self, layer: usize, experts: Range<usize>) -> Result<MoeLayer> {
+        let config = self.moe.layer(layer).with_context(|| format!("layer {layer} is dense"))?;
+        let vb = self.sharded.pp(self.block(layer));
+        Ok(MoeLayer::load_shard(&config, vb, experts.start, experts.len())?)
     }
 }
