@@ -4,7 +4,7 @@ use candle_core::{D, DType, Device, Module, Result, Tensor, bail};
 use candle_nn::Linear;
 
 use crate::ops::copy;
-use crate::ops::experts::Experts;
+use crate::ops::experts::{Experts, Projection};
 use crate::ops::mul_mat_id::project;
 use crate::ops::router::{Router, Routing};
 use crate::ops::weights::ExpertWeights;
@@ -131,6 +131,20 @@ impl MoeLayer {
             bail!("{OP}: expected a shared gate of shape [1, {hidden}], got [{rows}, {hidden}]")
         }
         Ok(Self { shared: Some((expert, gate)), ..self })
+    }
+
+    /// Gives one projection of the routed experts a low-rank [adapter](Experts::adapter).
+    ///
+    /// # Errors
+    /// As [`Experts::adapter`].
+    pub fn adapter(
+        self,
+        projection: Projection,
+        a: &Tensor,
+        b: &Tensor,
+        scale: f64,
+    ) -> Result<Self> {
+        Ok(Self { experts: self.experts.adapter(projection, a, b, scale)?, ..self })
     }
 
     /// Projects `xs` `[.., H]` to F32 logits and routes them.

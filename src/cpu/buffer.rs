@@ -108,6 +108,15 @@ impl Run {
         self.buffer.start.cast::<T>().wrapping_add(self.start + index * self.step)
     }
 
+    /// Asks for the first `len` elements, if they are adjacent. They need not exist.
+    #[inline(always)]
+    pub fn prefetch<S: Simd>(self, s: S, len: usize) {
+        let bytes = if self.step == 1 { len * self.buffer.dtype.size_in_bytes() } else { 0 };
+        for offset in (0..bytes).step_by(super::simd::CACHE_LINE) {
+            s.prefetch(self.buffer.address(self.start).wrapping_add(offset));
+        }
+    }
+
     /// The first element's address, if the elements are adjacent f32.
     #[inline(always)]
     pub fn adjacent_f32(self) -> Option<*mut f32> {

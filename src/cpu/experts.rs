@@ -201,7 +201,12 @@ fn first_pass<S: Simd>(s: S, groups: &[(&Set, &Group)], parallel: bool) {
 }
 
 #[inline(always)]
-fn activate<S: Simd>(s: S, activation: Activation, gate: S::F, up: Option<S::F>) -> S::F {
+pub(super) fn activate<S: Simd>(
+    s: S,
+    activation: Activation,
+    gate: S::F,
+    up: Option<S::F>,
+) -> S::F {
     let (mut gate, mut factor) = (gate, up.unwrap_or(gate));
     if let Activation::ClampedSilu { limit } | Activation::SwigluOai { limit, .. } = activation {
         gate = s.min(s.splat(limit as f32), gate);

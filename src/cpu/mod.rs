@@ -2,6 +2,7 @@
 
 mod buffer;
 mod experts;
+mod gradient;
 mod grouping;
 mod math;
 mod matmul;
@@ -62,6 +63,9 @@ impl Kernel for Call<'_> {
                     experts::run(s, spec, buffers, out.buffer())?;
                     Ok((Some(out.finish()), None))
                 }
+                Spec::Gradient(spec) => {
+                    gradient::run(s, spec, buffers).map(|(first, second)| (Some(first), second))
+                }
             }
         }
     }
@@ -72,7 +76,7 @@ fn call<'a>(spec: &'a Spec, main: Buffer, others: &[&CpuStorage]) -> Result<Call
     Ok(Call { spec, buffers: [Ok(main)].into_iter().chain(others).collect::<Result<_>>()? })
 }
 
-/// Runs `spec` on its buffers: `main`, then `others`. Only the router has a second output.
+/// Runs `spec` on its buffers: `main`, then `others`. Few specs have a second output.
 pub(crate) fn run(
     spec: &Spec,
     main: &CpuStorage,

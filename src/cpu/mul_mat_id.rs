@@ -48,7 +48,7 @@ pub(super) unsafe fn run<S: Simd>(
                     buffers,
                     ids,
                     (tokens.clone(), slots),
-                    0..spec.weights.experts,
+                    spec.first_id as usize..spec.first_id as usize + spec.weights.experts,
                     zero,
                 )?,
                 None => Grouping::everyone(tokens.len()),

@@ -104,9 +104,49 @@ pub static SIMDGROUP: Family = Family {
     dialects: &[Dialect::Metal],
 };
 
+/// The backward pass of the products, the activations and the router.
+pub static GRADIENT: Family = Family {
+    name: "gradient",
+    files: &[
+        DECODE,
+        OPERANDS,
+        "shared/gradient/tiles.h",
+        "shared/gradient/pairs.h",
+        "shared/gradient/router.h",
+    ],
+    variants: &["all"],
+    dialects: BOTH,
+};
+
+/// The backward pass of softmax. It reads and writes F16 and BF16 too.
+pub static SOFTMAX_GRADIENT: Family = Family {
+    name: "softmax_gradient",
+    files: &["shared/softmax_f32.h", "shared/gradient/softmax.h"],
+    variants: &["f32"],
+    dialects: BOTH,
+};
+
+/// The same kernel in double precision.
+pub static SOFTMAX_GRADIENT_F64: Family = Family {
+    name: "softmax_gradient_double",
+    files: &["cuda/softmax_f64.h", "shared/gradient/softmax.h"],
+    variants: &["f64"],
+    dialects: &[Dialect::Cuda],
+};
+
 /// Every family.
-pub static FAMILIES: &[&Family] =
-    &[&SOFTMAX, &SOFTMAX_F64, &ROUTER, &MATVEC, &TILES, &MMA, &SIMDGROUP];
+pub static FAMILIES: &[&Family] = &[
+    &SOFTMAX,
+    &SOFTMAX_F64,
+    &ROUTER,
+    &MATVEC,
+    &TILES,
+    &MMA,
+    &SIMDGROUP,
+    &GRADIENT,
+    &SOFTMAX_GRADIENT,
+    &SOFTMAX_GRADIENT_F64,
+];
 
 impl Family {
     /// Names one variant, uniquely among all families.

@@ -17,27 +17,16 @@ use crate::cpu;
 use crate::gpu;
 use crate::spec::{Operands, Spec};
 
-/// Refuses tensors whose gradient would be lost.
-pub(super) fn refuse_gradients<'a>(
-    op: &str,
-    inputs: impl IntoIterator<Item = &'a Tensor>,
-) -> Result<()> {
-    if inputs.into_iter().any(Tensor::track_op) {
-        bail!("{op}: gradients are not supported; detach the inputs")
-    }
-    Ok(())
-}
-
 pub(super) struct Call {
     spec: Spec,
     operands: Operands,
     shape: Shape,
-    /// A candle op returns one storage; the router leaves its ids here.
+    /// A candle op returns one storage; a second output is left here.
     second: Cell<Option<Storage>>,
 }
 
 impl Call {
-    /// `shape` is that of each output.
+    /// `shape` is that of the first output.
     pub fn new(spec: Spec, operands: Operands, shape: Shape) -> Self {
         Self { spec, operands, shape, second: Cell::new(None) }
     }
@@ -50,12 +39,23 @@ impl Call {
         self.main().apply_op1_no_bwd(self)
     }
 
-    pub fn run_for_two(&self) -> Result<(Tensor, Tensor)> {
-        let first = self.run()?;
+    /// [`run`](Self::run), for a result that is yet to be made a tensor.
+    pub fn run_to_storage(&self) -> Result<(Storage, Shape)> {
+        let (main, layout) = self.main().storage_and_layout();
+        let storage = match &*main {
+            Storage::Cpu(main) => Storage::Cpu(CustomOp1::cpu_fwd(self, main, layout)?.0),
+            Storage::Cuda(main) => Storage::Cuda(CustomOp1::cuda_fwd(self, main, layout)?.0),
+            Storage::Metal(main) => Storage::Metal(CustomOp1::metal_fwd(self, main, layout)?.0),
+        };
+        Ok((storage, self.shape.clone()))
+    }
+
+    /// The second output of a call that has run.
+    pub fn second(&self, shape: Shape) -> Result<Tensor> {
         let Some(second) = self.second.take() else {
             bail!("{}: the backend gave one output of two", self.operands.op)
         };
-        Ok((first, Tensor::from_storage(second, self.shape.clone(), BackpropOp::none(), false)))
+        Ok(Tensor::from_storage(second, shape, BackpropOp::none(), false))
     }
 
     pub fn run_in_place(&self) -> Result<()> {

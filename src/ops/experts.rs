@@ -1,11 +1,33 @@
 //! A set of expert MLPs, fused into two passes.
 
-use candle_core::{Device, Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
 
-use super::call::{Call, refuse_gradients};
+use super::backward::{experts::Pass, linear::Slots};
+use super::call::Call;
+use super::copy;
 use super::router::Routing;
 use super::weights::ExpertWeights;
-use crate::spec::{Activation, ExpertsSpec, Mlp, Operands, Shared, Spec, check_device};
+use crate::spec::{
+    Activation, ExpertsSpec, Mlp, Operands, Shared, Spec, check_device, count_pairs,
+};
+
+const OP: &str = "Experts";
+
+/// Adapters run step by step, and each step's result has a row for every slot. Unless a backward
+/// pass needs them all, this many tokens go at a time.
+const STEPWISE_TOKENS: usize = 1024;
+
+/// One of an expert's three matrices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Projection {
+    /// `[E, F, H]`, before the activation.
+    Gate,
+    /// `[E, F, H]`.
+    Up,
+    /// `[E, H, F]`.
+    Down,
+}
 
 /// E experts, each `down(activation(gate(x)) * up(x))`, and the weighted sum of their outputs.
 ///
@@ -24,6 +46,9 @@ use crate::spec::{Activation, ExpertsSpec, Mlp, Operands, Shared, Spec, check_de
 pub struct Experts {
     gate: Option<ExpertWeights>,
     up: ExpertWeights,
+    /// Gate and up as they were given, if that is one tensor that is being trained. candle would
+    /// pad the gradient of each half to the size of the whole.
+    fused: Option<ExpertWeights>,
     down: ExpertWeights,
     activation: Activation,
     first_id: u32,
@@ -64,7 +89,8 @@ impl Experts {
                 gate_up.dims()
             )
         }
-        Self::new(gate_up.rows(0, width)?, gate_up.rows(width, width)?, down)
+        let halves = Self::new(gate_up.rows(0, width)?, gate_up.rows(width, width)?, down)?;
+        Ok(Self { fused: gate_up.stored().track_op().then_some(gate_up), ..halves })
     }
 
     /// Experts that compute `down(activation(up(x)))`.
@@ -83,13 +109,45 @@ impl Experts {
         }
         check_device("Experts", "down", down.stored(), up.stored())?;
         let activation = Activation::default();
-        Ok(Self { gate: None, up, down, activation, first_id: 0, weigh_input: false })
+        Ok(Self { gate: None, up, fused: None, down, activation, first_id: 0, weigh_input: false })
     }
 
     /// Replaces the default, SiLU.
     #[must_use]
     pub fn activation(self, activation: Activation) -> Self {
         Self { activation, ..self }
+    }
+
+    /// The weights of one projection; `None` for the gate of ungated experts.
+    pub fn weights(&self, projection: Projection) -> Option<&ExpertWeights> {
+        match projection {
+            Projection::Gate => self.gate.as_ref(),
+            Projection::Up => Some(&self.up),
+            Projection::Down => Some(&self.down),
+        }
+    }
+
+    /// Gives one projection a low-rank [adapter](ExpertWeights::adapter): `a` `[E, r, K]` and `b`
+    /// `[E, N, r]`, for its [`weights`](Self::weights) of shape `(E, N, K)`.
+    ///
+    /// # Errors
+    /// As [`ExpertWeights::adapter`], and for the gate of ungated experts.
+    pub fn adapter(
+        self,
+        projection: Projection,
+        a: &Tensor,
+        b: &Tensor,
+        scale: f64,
+    ) -> Result<Self> {
+        let Some(weights) = self.weights(projection) else {
+            bail!("Experts::adapter: expected Up or Down for ungated experts, got {projection:?}")
+        };
+        let weights = weights.clone().adapter(a, b, scale)?;
+        Ok(match projection {
+            Projection::Gate => Self { gate: Some(weights), fused: None, ..self },
+            Projection::Up => Self { up: weights, fused: None, ..self },
+            Projection::Down => Self { down: weights, ..self },
+        })
     }
 
     /// `len` of these experts from the `first` on, sharing their storage. They keep their ids, and
@@ -123,6 +181,7 @@ impl Experts {
 
     /// Sends each token of `xs` `[.., H]` through the experts that `routing` `[.., k]` picks, and
     /// sums their weighted outputs. The result has the shape and type of `xs`: F32, F16 or BF16.
+    /// Gradients reach `xs`, the routing's weights, and all that [`mul_mat_id`](crate::mul_mat_id)'s do.
     ///
     /// # Errors
     /// If a shape, type, device or activation parameter does not fit.
@@ -138,11 +197,17 @@ impl Experts {
         shared: Option<SharedExpert>,
     ) -> Result<Tensor> {
         let sets = [self].into_iter().chain(shared.map(|shared| shared.0));
-        let weights = sets.flat_map(Self::projections).flat_map(ExpertWeights::tensors);
+        let weights = sets.flat_map(Self::projections);
         let inputs = [xs, routing.weights()].into_iter().chain(shared.and_then(|shared| shared.1));
-        refuse_gradients("Experts", weights.chain(inputs))?;
+        let tensors = weights.clone().flat_map(ExpertWeights::tensors);
+        if inputs.chain(tensors).any(Tensor::track_op) {
+            return self.stepwise(xs, routing, shared);
+        }
+        if !weights.into_iter().all(ExpertWeights::is_fusable) {
+            return self.stepwise_in_chunks(xs, routing, shared);
+        }
 
-        let mut operands = Operands::new("Experts", xs);
+        let mut operands = Operands::new(OP, xs);
         let routed = self.mlp(&mut operands)?;
         let mut spec =
             ExpertsSpec::new(&mut operands, routed, xs, routing.weights(), routing.ids())?;
@@ -152,6 +217,76 @@ impl Experts {
             spec.shared = Some(Shared { mlp: expert.mlp(&mut operands)?, logits });
         }
         Call::new(Spec::Experts(Box::new(spec)), operands, xs.shape().clone()).run()
+    }
+
+    /// [`forward_with`](Self::forward_with) without fusing: it takes adapters and has a backward.
+    fn stepwise(
+        &self,
+        xs: &Tensor,
+        routing: &Routing,
+        shared: Option<SharedExpert>,
+    ) -> Result<Tensor> {
+        let (tokens, slots) = count_pairs(OP, xs, self.up.dims().2, routing.ids())?;
+        check_device(OP, "the weights", self.up.stored(), xs)?;
+        check_device(OP, "the routing's ids", routing.ids(), xs)?;
+        let (ids, experts) = (Some(routing.ids().clone()), self.up.dims().0);
+        let picks = Slots { op: OP, ids, tokens, slots, first_id: self.first_id, experts };
+        let routed = self.pass(picks, xs, Some(routing.weights().clone()))?;
+        // candle's GPU kernels cannot take an empty tensor.
+        let Some((expert, logits)) = shared.filter(|_| xs.elem_count() > 0) else {
+            return routed.run(xs.dtype());
+        };
+        let everyone = Slots { op: OP, ids: None, tokens, slots: 1, first_id: 0, experts: 1 };
+        let weights = logits.map(candle_nn::ops::sigmoid).transpose()?;
+        let shared = Pass { weigh_input: false, ..expert.pass(everyone, xs, weights)? };
+        copy::to_dtype(&(routed.run(DType::F32)? + shared.run(DType::F32)?)?, xs.dtype())
+    }
+
+    fn stepwise_in_chunks(
+        &self,
+        xs: &Tensor,
+        routing: &Routing,
+        shared: Option<SharedExpert>,
+    ) -> Result<Tensor> {
+        let (tokens, _) = count_pairs(OP, xs, self.up.dims().2, routing.ids())?;
+        if tokens <= STEPWISE_TOKENS || xs.elem_count() == 0 {
+            return self.stepwise(xs, routing, shared);
+        }
+        // Not every device can reshape strided ids, so the rest takes their leading dimensions.
+        let leading = &routing.ids().dims()[..routing.ids().rank() - 1];
+        let axis = leading.iter().position(|&size| size > 1).unwrap_or(0);
+        let step = (STEPWISE_TOKENS / (tokens / leading[axis])).max(1);
+        let by_token = |rows: &Tensor| {
+            copy::contiguous(rows)?.reshape([leading, &[rows.elem_count() / tokens]].concat())
+        };
+        let rows = by_token(xs)?;
+        let logits = shared.and_then(|shared| shared.1).map(by_token).transpose()?;
+        let chunks = (0..leading[axis]).step_by(step).map(|first| {
+            let cut = |tensor: &Tensor| tensor.narrow(axis, first, step.min(leading[axis] - first));
+            let routing = Routing::new(cut(routing.weights())?, cut(routing.ids())?)?;
+            let logits = logits.as_ref().map(cut).transpose()?;
+            let shared = shared.map(|(expert, _)| (expert, logits.as_ref()));
+            self.stepwise_in_chunks(&cut(&rows)?, &routing, shared)
+        });
+        Tensor::cat(&chunks.collect::<Result<Vec<_>>>()?, axis)?.reshape(xs.shape())
+    }
+
+    fn pass(&self, slots: Slots, xs: &Tensor, weights: Option<Tensor>) -> Result<Pass> {
+        self.activation.check(OP)?;
+        let first = match &self.fused {
+            Some(both) => vec![both.clone()],
+            None => self.gate.iter().chain([&self.up]).cloned().collect(),
+        };
+        let &Self { activation, weigh_input, .. } = self;
+        Ok(Pass {
+            slots,
+            first,
+            down: self.down.clone(),
+            activation,
+            xs: xs.clone(),
+            weights,
+            weigh_input,
+        })
     }
 
     /// Makes routing weights multiply an expert's input, as in Llama 4, and not its output.
@@ -168,13 +303,18 @@ impl Experts {
         &self.up
     }
 
-    fn projections(&self) -> impl Iterator<Item = &ExpertWeights> {
+    fn projections(&self) -> impl Iterator<Item = &ExpertWeights> + Clone {
         self.gate.iter().chain([&self.up, &self.down])
     }
 
     fn map(&self, change: impl Fn(&ExpertWeights) -> Result<ExpertWeights>) -> Result<Self> {
+        if let Some(both) = &self.fused {
+            let Self { gate, up, fused, down, .. } =
+                Self::from_fused(change(both)?, change(&self.down)?)?;
+            return Ok(Self { gate, up, fused, down, ..*self });
+        }
         let gate = self.gate.as_ref().map(&change).transpose()?;
-        Ok(Self { gate, up: change(&self.up)?, down: change(&self.down)?, ..*self })
+        Ok(Self { gate, up: change(&self.up)?, fused: None, down: change(&self.down)?, ..*self })
     }
 
     fn mlp(&self, operands: &mut Operands) -> Result<Mlp> {

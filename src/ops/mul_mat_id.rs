@@ -1,16 +1,18 @@
 //! Matrix products in which ids choose each row's matrix.
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
-use super::call::{Call, refuse_gradients};
+use super::backward::linear::Slots;
+use super::call::Call;
 use super::weights::ExpertWeights;
-use crate::spec::{MulMatIdSpec, Operands, Spec};
+use crate::spec::{MulMatIdSpec, Operands, Spec, count_inputs, count_tokens};
 
 /// `out[t, s, :] = weights[ids[t, s]] · xs[t, s % C, :]`.
 ///
 /// `xs` is `[T, C, K]`, or `[T, K]` for C = 1, in F32, F16 or BF16. `ids` is `[T, k]` in U32, I32
 /// or I64. The result is `[T, k, N]` in the type of `xs`. An id may repeat; one that is negative
-/// or too large gives a row of zeros.
+/// or too large gives a row of zeros. Gradients reach `xs`, in any format, and dense weights, scales,
+/// biases and adapters.
 ///
 /// ```
 /// # use candle_core::{Device, Tensor};
@@ -26,8 +28,14 @@ use crate::spec::{MulMatIdSpec, Operands, Spec};
 /// # Errors
 /// If a shape, type or device does not fit.
 pub fn mul_mat_id(weights: &ExpertWeights, xs: &Tensor, ids: &Tensor) -> Result<Tensor> {
-    refuse_gradients("mul_mat_id", weights.tensors().chain([xs]))?;
-    let mut operands = Operands::new("mul_mat_id", xs);
+    let op = "mul_mat_id";
+    if xs.track_op() || !weights.is_fusable() {
+        let (experts, n, k) = weights.dims();
+        let (tokens, inputs, slots) = count_inputs(op, xs, k, ids)?;
+        let picks = Slots { op, ids: Some(ids.detach()), tokens, slots, first_id: 0, experts };
+        return picks.multiply(weights, (xs, inputs), ((tokens, slots, n).into(), xs.dtype()));
+    }
+    let mut operands = Operands::new(op, xs);
     let matrices = weights.matrices(&mut operands)?;
     let spec = MulMatIdSpec::new(&mut operands, matrices, xs, ids)?;
     let shape = (spec.tokens, spec.slots, spec.weights.n).into();
@@ -36,11 +44,15 @@ pub fn mul_mat_id(weights: &ExpertWeights, xs: &Tensor, ids: &Tensor) -> Result<
 
 /// `xs` `[.., K]` through the first matrix of `weights`, to F32 `[.., N]`. Errors name `op`.
 pub(crate) fn project(op: &'static str, weights: &ExpertWeights, xs: &Tensor) -> Result<Tensor> {
-    refuse_gradients(op, weights.tensors().chain([xs]))?;
+    let (experts, n, k) = weights.dims();
+    let tokens = count_tokens(op, xs, k)?;
+    let shape = [&xs.dims()[..xs.rank() - 1], &[n]].concat().into();
+    if xs.track_op() || !weights.is_fusable() {
+        let picks = Slots { op, ids: None, tokens, slots: 1, first_id: 0, experts };
+        return picks.multiply(weights, (xs, 1), (shape, DType::F32));
+    }
     let mut operands = Operands::new(op, xs);
     let matrices = weights.matrices(&mut operands)?;
     let spec = MulMatIdSpec::projection(&mut operands, matrices, xs)?;
-    let mut dims = xs.dims().to_vec();
-    dims[xs.rank() - 1] = spec.weights.n;
-    Call::new(Spec::MulMatId(spec), operands, dims.into()).run()
+    Call::new(Spec::MulMatId(spec), operands, shape).run()
 }

@@ -2,7 +2,8 @@
 
 use candle_core::{Device, Result, Tensor, bail};
 
-use super::call::{Call, refuse_gradients};
+use super::backward::{self, node::Value};
+use super::call::Call;
 use crate::spec::{
     FLOAT_TYPES, GroupScore, Groups, ID_TYPES, Operands, RouterOptions, RouterSpec, Scoring, Spec,
     check_device, check_dims, check_dtype,
@@ -50,7 +51,8 @@ impl Router {
         self
     }
 
-    /// Adds `bias` `[E]` to the scores when picking. The weights do not include it.
+    /// Adds `bias` `[E]` to the scores when picking. The weights do not include it, so it has no
+    /// gradient.
     pub fn selection_bias(mut self, bias: &Tensor) -> Self {
         self.0.bias = Some(bias.clone());
         self
@@ -74,12 +76,17 @@ impl Router {
     /// If k is 0 or exceeds the experts in the kept groups, the groups do not divide E, E exceeds
     /// 65,536, or a type, shape or device does not fit.
     pub fn route(&self, logits: &Tensor) -> Result<Routing> {
-        refuse_gradients("router", [logits])?;
         let mut operands = Operands::new("router", logits);
         let spec = RouterSpec::new(&mut operands, &self.0, logits)?;
         let mut dims = logits.dims().to_vec();
         dims[logits.rank() - 1] = self.0.k;
-        let (weights, ids) = Call::new(Spec::Router(spec), operands, dims.into()).run_for_two()?;
+        let call = Call::new(Spec::Router(spec), operands, dims[..].into());
+        let (weights, ids) = if logits.track_op() {
+            let (weights, ids) = (Value::of(&call)?, call.second(dims.into())?);
+            (backward::router::track(weights, self.0.clone(), logits, ids.clone())?, ids)
+        } else {
+            (call.run()?, call.second(dims.into())?)
+        };
         Ok(Routing { weights, ids, logits: Some(logits.clone()) })
     }
 

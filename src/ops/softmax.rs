@@ -2,7 +2,8 @@
 
 use candle_core::{D, Result, Tensor, bail, shape::Dim};
 
-use super::call::{Call, refuse_gradients};
+use super::backward::{node::Value, softmax::Forward};
+use super::call::Call;
 use crate::spec::{NonFinite, Operands, SoftmaxOptions, SoftmaxSpec, Spec};
 
 /// The softmax of `xs` along `dim`: a drop-in replacement for `candle_nn::ops::softmax`.
@@ -49,7 +50,8 @@ pub fn log_softmax(xs: &Tensor, dim: impl Dim) -> Result<Tensor> {
 /// `softmax(softcap(xs * scale) + mask)` in one op.
 ///
 /// An entry is excluded, and gives exactly 0, if its input or mask is `-inf` or it lies past
-/// [`valid_len`](Self::valid_len) or the [`causal`](Self::causal) limit.
+/// [`valid_len`](Self::valid_len) or the [`causal`](Self::causal) limit. Its gradient is exactly 0
+/// too. Gradients reach the input, the mask, the slopes and the sinks.
 ///
 /// ```
 /// # use candle_core::{D, DType, Device, Tensor};
@@ -124,7 +126,13 @@ impl Softmax {
     /// # Errors
     /// If `dim`, a type, a shape, a device or an option does not fit.
     pub fn apply(&self, xs: &Tensor, dim: impl Dim) -> Result<Tensor> {
-        self.call(xs, dim, false)?.run()
+        let dim = dim.to_index(xs.shape(), self.op())?;
+        let call = self.call(xs, dim, false)?;
+        if !self.inputs(xs).any(Tensor::track_op) {
+            return call.run();
+        }
+        Forward { op: self.op(), options: self.0.clone(), xs: xs.clone(), dim }
+            .track(Value::of(&call)?)
     }
 
     /// Overwrites `xs` with the bits that [`apply`](Self::apply) would give.
@@ -136,18 +144,19 @@ impl Softmax {
         if self.inputs(xs).any(Tensor::track_op) {
             bail!("softmax: cannot write in place: an operand tracks gradients")
         }
-        self.call(xs, dim, true)?.run_in_place()
+        self.call(xs, dim.to_index(xs.shape(), self.op())?, true)?.run_in_place()
     }
 
     fn inputs<'a>(&'a self, xs: &'a Tensor) -> impl Iterator<Item = &'a Tensor> {
         [&self.0.mask, &self.0.slopes, &self.0.sinks].into_iter().flatten().chain([xs])
     }
 
-    fn call(&self, xs: &Tensor, dim: impl Dim, in_place: bool) -> Result<Call> {
-        let op = if self.0.log { "log_softmax" } else { "softmax" };
-        refuse_gradients(op, self.inputs(xs))?;
-        let dim = dim.to_index(xs.shape(), op)?;
-        let mut operands = Operands::new(op, xs);
+    fn op(&self) -> &'static str {
+        if self.0.log { "log_softmax" } else { "softmax" }
+    }
+
+    fn call(&self, xs: &Tensor, dim: usize, in_place: bool) -> Result<Call> {
+        let mut operands = Operands::new(self.op(), xs);
         let spec = SoftmaxSpec::new(&mut operands, &self.0, xs, dim, in_place)?;
         Ok(Call::new(Spec::Softmax(spec), operands, xs.shape().clone()))
     }

@@ -90,17 +90,7 @@ impl ExpertsSpec {
         weights: &Tensor,
         ids: &Tensor,
     ) -> Result<Self> {
-        let op = operands.op;
-        let tokens = count_tokens(op, xs, routed.up.k)?;
-        let leading = &xs.dims()[..xs.rank() - 1];
-        let slots = match ids.dims().split_last() {
-            Some((&slots, rest)) if rest == leading || rest == [tokens] => slots,
-            _ => bail!(
-                "{op}: expected a routing of shape {leading:?} + [k] for xs {:?}, got {:?}",
-                xs.dims(),
-                ids.dims()
-            ),
-        };
+        let (tokens, slots) = count_pairs(operands.op, xs, routed.up.k, ids)?;
         Ok(Self {
             routed,
             shared: None,
@@ -112,5 +102,24 @@ impl ExpertsSpec {
             ids: operands.rows("the routing's ids", ids)?,
             weights: operands.rows("the routing's weights", weights)?,
         })
+    }
+}
+
+/// Checks activations `[.., width]` against a routing's ids, and counts the tokens and their slots.
+pub(crate) fn count_pairs(
+    op: &str,
+    xs: &Tensor,
+    width: usize,
+    ids: &Tensor,
+) -> Result<(usize, usize)> {
+    let tokens = count_tokens(op, xs, width)?;
+    let leading = &xs.dims()[..xs.rank() - 1];
+    match ids.dims().split_last() {
+        Some((&slots, rest)) if rest == leading || rest == [tokens] => Ok((tokens, slots)),
+        _ => bail!(
+            "{op}: expected a routing of shape {leading:?} + [k] for xs {:?}, got {:?}",
+            xs.dims(),
+            ids.dims()
+        ),
     }
 }

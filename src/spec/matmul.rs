@@ -40,6 +40,8 @@ pub(crate) struct MulMatIdSpec {
     pub xs: Rows,
     /// `tokens` rows of `slots` ids. `None` is one slot that picks matrix 0: a plain projection.
     pub ids: Option<Rows>,
+    /// The id of matrix 0.
+    pub first_id: u32,
     pub out_dtype: DType,
 }
 
@@ -51,20 +53,7 @@ impl MulMatIdSpec {
         ids: &Tensor,
     ) -> Result<Self> {
         let (op, k) = (operands.op, weights.k);
-        check_dtype(op, "xs", xs, ACTIVATION_TYPES)?;
-        check_dtype(op, "ids", ids, ID_TYPES)?;
-        let (tokens, inputs) = match *xs.dims() {
-            [tokens, width] if width == k => (tokens, 1),
-            [tokens, inputs, width] if width == k && inputs > 0 => (tokens, inputs),
-            _ => bail!(
-                "{op}: expected xs of shape [T, {k}] or [T, C, {k}] with C >= 1, got {:?}",
-                xs.dims()
-            ),
-        };
-        let slots = match *ids.dims() {
-            [rows, slots] if rows == tokens => slots,
-            _ => bail!("{op}: expected ids of shape [{tokens}, k], got {:?}", ids.dims()),
-        };
+        let (tokens, inputs, slots) = count_inputs(op, xs, k, ids)?;
         checked_shape(op, &[tokens, slots, weights.n])?;
         Ok(Self {
             weights,
@@ -73,6 +62,7 @@ impl MulMatIdSpec {
             inputs,
             xs: operands.rows("xs", xs)?,
             ids: Some(operands.rows("ids", ids)?),
+            first_id: 0,
             out_dtype: xs.dtype(),
         })
     }
@@ -82,12 +72,45 @@ impl MulMatIdSpec {
         let tokens = count_tokens(operands.op, xs, weights.k)?;
         checked_shape(operands.op, &[tokens, weights.n])?;
         let xs = operands.rows("xs", xs)?;
-        Ok(Self { weights, tokens, slots: 1, inputs: 1, xs, ids: None, out_dtype: DType::F32 })
+        Ok(Self {
+            weights,
+            tokens,
+            slots: 1,
+            inputs: 1,
+            xs,
+            ids: None,
+            first_id: 0,
+            out_dtype: DType::F32,
+        })
     }
 }
 
+/// Checks the operands of a `mul_mat_id` with rows of `k`, and gives T, C and the slots of a token.
+pub(crate) fn count_inputs(
+    op: &str,
+    xs: &Tensor,
+    k: usize,
+    ids: &Tensor,
+) -> Result<(usize, usize, usize)> {
+    check_dtype(op, "xs", xs, ACTIVATION_TYPES)?;
+    check_dtype(op, "ids", ids, ID_TYPES)?;
+    let (tokens, inputs) = match *xs.dims() {
+        [tokens, width] if width == k => (tokens, 1),
+        [tokens, inputs, width] if width == k && inputs > 0 => (tokens, inputs),
+        _ => bail!(
+            "{op}: expected xs of shape [T, {k}] or [T, C, {k}] with C >= 1, got {:?}",
+            xs.dims()
+        ),
+    };
+    let slots = match *ids.dims() {
+        [rows, slots] if rows == tokens => slots,
+        _ => bail!("{op}: expected ids of shape [{tokens}, k], got {:?}", ids.dims()),
+    };
+    Ok((tokens, inputs, slots))
+}
+
 /// Checks activations `[.., width]` and counts their rows.
-pub(super) fn count_tokens(op: &str, xs: &Tensor, width: usize) -> Result<usize> {
+pub(crate) fn count_tokens(op: &str, xs: &Tensor, width: usize) -> Result<usize> {
     check_dtype(op, "xs", xs, ACTIVATION_TYPES)?;
     checked_shape(op, xs.dims())?;
     match xs.dims().split_last() {

@@ -1,6 +1,7 @@
 //! Validated calls as plain data. A constructor here checks everything; a backend trusts the result.
 
 mod experts;
+mod gradient;
 mod matmul;
 mod operands;
 mod router;
@@ -9,8 +10,12 @@ mod softmax;
 use candle_core::{DType, Result, Shape, Tensor, bail};
 
 pub use experts::Activation;
-pub(crate) use experts::{ExpertsSpec, Mlp, Shared};
-pub(crate) use matmul::{Matrices, MulMatIdSpec};
+pub(crate) use experts::{ExpertsSpec, Mlp, Shared, count_pairs};
+pub(crate) use gradient::{
+    ActivationSpec, Curve, GradientSpec, InputGradientSpec, PairRows, Pairs, RouterGradientSpec,
+    SlotSumSpec, SoftmaxGradientSpec, SoftmaxOperand, WeightGradientSpec,
+};
+pub(crate) use matmul::{Matrices, MulMatIdSpec, count_inputs, count_tokens};
 pub(crate) use operands::{Operands, Rows};
 pub use router::{GroupScore, Scoring};
 pub(crate) use router::{Groups, RouterOptions, RouterSpec};
@@ -24,6 +29,7 @@ pub(crate) enum Spec {
     Router(RouterSpec),
     MulMatId(MulMatIdSpec),
     Experts(Box<ExpertsSpec>),
+    Gradient(Box<GradientSpec>),
 }
 
 /// The types that activations may have.

@@ -6,8 +6,8 @@ use candle_core::DType::{self, BF16, F32, F64, U8, U32};
 use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{D, Module, Result, Tensor, Var};
 use candle_moe_ops::{
-    Activation, ExpertWeights, Experts, Format, GroupScore, MoeLayer, Router, Routing, Softmax,
-    log_softmax, mul_mat_id, softmax, softmax_last_dim,
+    Activation, ExpertWeights, Experts, Format, GroupScore, MoeLayer, Projection, Router, Routing,
+    Softmax, log_softmax, mul_mat_id, softmax, softmax_last_dim,
 };
 use candle_nn::Linear;
 
@@ -339,42 +339,41 @@ fn sizes_that_overflow_or_cannot_be_allocated() {
 }
 
 #[test]
-fn no_gradient_is_dropped_in_silence() -> Result<()> {
-    let scores = zeros(&[2, 3, 4]);
-    refused(softmax(&tracked(&[4]), 0), &["softmax", "gradients"]);
-    refused(log_softmax(&tracked(&[4]).neg()?, 0), &["log_softmax", "gradients"]);
-    refused(Softmax::new().mask(&tracked(&[4])).apply(&scores, 2), &["softmax", "gradients"]);
-    refused(Softmax::new().sinks(&tracked(&[2])).apply(&scores, 2), &["softmax", "gradients"]);
-    refused(Softmax::new().alibi(&tracked(&[2])).apply(&scores, 2), &["softmax", "gradients"]);
-    refused(Router::top_k(1).route(&tracked(&[4])), &["router", "gradients"]);
-
-    let (xs, slots, plain) = (zeros(&[3, 6]), routing(&[3, 2]), || weights(2, 5, 6));
-    refused(mul_mat_id(&plain(), &tracked(&[3, 6]), slots.ids()), &["mul_mat_id", "gradients"]);
-    let trained = [
-        ExpertWeights::from_tensor(&tracked(&[2, 5, 6]))?,
-        ExpertWeights::from_tensor(&tracked(&[2, 6, 5]).t()?)?,
-        plain().scale(&tracked(&[2]))?,
-        plain().bias(&tracked(&[2, 5]))?,
-    ];
-    for up in trained {
-        refused(mul_mat_id(&up, &xs, slots.ids()), &["mul_mat_id", "gradients"]);
-        refused(
-            Experts::ungated(up, weights(2, 6, 5))?.forward(&xs, &slots),
-            &["Experts", "gradients"],
-        );
-    }
-    refused(experts(2).forward(&tracked(&[3, 6]), &slots), &["Experts", "gradients"]);
-    let learnt = Routing::new(tracked(&[3, 2]), slots.ids().clone())?;
-    refused(experts(2).forward(&xs, &learnt), &["Experts", "gradients"]);
-
-    refused(layer().forward(&tracked(&[3, 6])), &["MoeLayer", "gradients"]);
-    let gate = |rows| Linear::new(tracked(&[rows, 6]), None);
-    refused(MoeLayer::new(gate(4), Router::top_k(2), experts(4))?.forward(&xs), &["gradients"]);
-    refused(layer().shared(experts(1), Some(gate(1)))?.forward(&xs), &["gradients"]);
-    let shared =
-        Experts::ungated(ExpertWeights::from_tensor(&tracked(&[1, 5, 6]))?, weights(1, 6, 5))?;
-    refused(layer().shared(shared, None)?.forward(&xs), &["gradients"]);
+fn adapters() -> Result<()> {
+    let adapt = |a: &Tensor, b: &Tensor, scale| weights(2, 5, 6).adapter(a, b, scale);
+    let (op, a, b) = ("ExpertWeights::adapter", zeros(&[2, 3, 6]), zeros(&[2, 5, 3]));
+    refused(adapt(&zeros(&[3, 6]), &b, 1.0), &[op, "a of shape [2, r, 6]", "got [3, 6]"]);
+    refused(adapt(&b, &a, 1.0), &[op, "a of shape [2, r, 6]", "got [2, 5, 3]"]);
+    refused(adapt(&a, &zeros(&[2, 5, 4]), 1.0), &[op, "b of shape [2, 5, 3]", "got [2, 5, 4]"]);
+    refused(adapt(&typed(&[2, 3, 6], U32), &b, 1.0), &[op, "expected a in", "got U32"]);
+    refused(adapt(&a, &b, f64::NAN), &[op, "finite scale"]);
+    let ungated = Experts::ungated(weights(2, 5, 6), weights(2, 6, 5))?;
+    refused(
+        ungated.adapter(Projection::Gate, &a, &b, 1.0),
+        &["Experts::adapter", "ungated", "Gate"],
+    );
     Ok(())
+}
+
+#[test]
+fn inputs_that_track_gradients_are_checked_alike() {
+    let (xs, slots) = (tracked(&[3, 6]), routing(&[3, 2]));
+    refused(
+        mul_mat_id(&weights(2, 5, 7), &xs, slots.ids()),
+        &["mul_mat_id", "[T, 7]", "got [3, 6]"],
+    );
+    refused(mul_mat_id(&weights(2, 5, 6), &xs, slots.weights()), &["mul_mat_id", "ids", "got F32"]);
+    refused(experts(2).forward(&xs, &routing(&[4, 2])), &["Experts", "routing", "got [4, 2]"]);
+    let unlimited = experts(2).activation(Activation::ClampedSilu { limit: 0.0 });
+    refused(unlimited.forward(&xs, &slots), &["Experts", "positive activation limit"]);
+    refused(layer().forward(&tracked(&[3, 7])), &["MoeLayer", "[.., 6]", "got [3, 7]"]);
+    refused(
+        layer().forward_routed(
+            &xs,
+            &Routing::new(vast(&[3, 1 << 50], F32), vast(&[3, 1 << 50], U32)).unwrap(),
+        ),
+        &["out of memory"],
+    );
 }
 
 /// Needs a second device.

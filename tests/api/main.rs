@@ -1,5 +1,5 @@
 //! The parts of the public API that need no choice of backend: formats, constructors, errors,
-//! threads and memory.
+//! threads, memory and training.
 
 mod conversions;
 mod errors;
@@ -8,5 +8,6 @@ mod formats;
 mod memory;
 mod support;
 mod threads;
+mod training;
 mod types;
 mod weights;

@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Result, Tensor, Var};
 use candle_moe_ops::{ExpertWeights, Experts, Format, Router, Softmax, mul_mat_id};
 
 use crate::formats::{FORMATS, stored_bytes};
@@ -105,6 +105,10 @@ fn weights_are_held_once_and_never_expanded() {
                 // One matrix is 1 MiB even at a byte a weight.
                 assert!(peak < 1 << 20, "{format}: {tokens} tokens took {peak} bytes");
             }
+            let (xs, ids) = (Var::from_tensor(&xs.narrow(0, 0, 9)?)?, ids.narrow(0, 0, 9)?);
+            let ys = mul_mat_id(&weights, &xs, &ids)?;
+            let peak = measure(|| ys.backward())?.2;
+            assert!(peak < 1 << 20, "{format}: the backward pass took {peak} bytes");
         }
         Ok(())
     });

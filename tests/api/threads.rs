@@ -2,19 +2,20 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use candle_core::{Module, Result};
+use candle_core::{Module, Result, Var};
 use candle_moe_ops::{
     ExpertWeights, Format, MoeLayer, Router, backend_name, hooks, log_softmax, mul_mat_id, softmax,
 };
 use rayon::prelude::*;
 
 use crate::support::{CPU, bits, in_child, normal, random_layer};
+use crate::training::{layer_of, variables};
 
 fn layers() -> Result<Vec<MoeLayer>> {
     [Format::F32, Format::BF16, Format::Q4K].into_iter().map(random_layer).collect()
 }
 
-/// A hash of every op's output, at sizes that use the thread pool.
+/// A hash of every op's output and of a layer's gradients, at sizes that use the thread pool.
 fn digest(layers: &[MoeLayer], seed: u64) -> Result<u64> {
     let (xs, mut hasher) = (normal(seed, &[70, 256])?, DefaultHasher::new());
     let (long, routing) =
@@ -30,6 +31,13 @@ fn digest(layers: &[MoeLayer], seed: u64) -> Result<u64> {
     for layer in layers {
         outputs.extend([layer.forward(&xs)?, layer.forward(&xs.get(0)?)?]);
     }
+    let (mut trained, tokens) = (variables()?, Var::from_tensor(&normal(seed, &[70, 300])?)?);
+    let tensors: Vec<_> = trained.iter().map(Var::as_tensor).collect();
+    let gradients = softmax(&layer_of(&tensors)?.forward(&tokens)?, 1)?.sqr()?.backward()?;
+    trained.push(tokens);
+    outputs.extend(
+        trained.iter().map(|variable| gradients.get(variable).expect("a gradient").clone()),
+    );
     outputs.iter().try_for_each(|output| bits(output).map(|bits| bits.hash(&mut hasher)))?;
     Ok(hasher.finish())
 }

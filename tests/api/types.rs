@@ -4,8 +4,8 @@ use std::fmt::Debug;
 
 use candle_core::{Module, Result, Tensor};
 use candle_moe_ops::{
-    Activation, ExpertWeights, Experts, Format, GroupScore, MoeLayer, NonFinite, Router, Routing,
-    Scoring, Softmax, softmax,
+    Activation, ExpertWeights, Experts, Format, GroupScore, MoeLayer, NonFinite, Projection,
+    Router, Routing, Scoring, Softmax, softmax,
 };
 
 use crate::support::{CPU, bits, floats, normal, random_layer};
@@ -22,6 +22,7 @@ fn every_type_is_debug_send_sync_and_clone() -> Result<()> {
         describe(&Activation::Relu2),
         describe(&GroupScore::Max),
         describe(&NonFinite::Saturate),
+        describe(&Projection::Up),
         describe(&Scoring::Sigmoid),
         describe(&Softmax::new()),
         describe(&Router::top_k(1)),

@@ -37,7 +37,7 @@ pub(super) unsafe fn multiply<S: Simd, U: Unpack>(s: S, product: Product, out: &
 
 /// # Safety
 /// `decoded.len()` weights from `start` on are whole blocks of `U` within a panel.
-unsafe fn decode<S: Simd, U: Unpack>(s: S, start: *const u8, decoded: &mut [Lanes]) {
+pub(super) unsafe fn decode<S: Simd, U: Unpack>(s: S, start: *const u8, decoded: &mut [Lanes]) {
     s.run(
         #[inline(always)]
         move || {

@@ -184,6 +184,18 @@ impl Slice<'_> {
         }
     }
 
+    /// Decodes columns of the first 16 rows of quantised weights: a vector for each column from
+    /// `first` on, with a row to a lane.
+    ///
+    /// # Safety
+    /// Those columns are whole blocks of the matrix.
+    pub unsafe fn decode<S: Simd>(&self, s: S, first: usize, columns: &mut [Lanes]) {
+        let format = self.weights.spec.format;
+        let start = self.address().wrapping_add(PANEL_ROWS * format.row_bytes(first));
+        // SAFETY: the caller's promise.
+        unsafe { unpack::with_format!(format, U => exact::decode::<S, U>(s, start, columns)) }
+    }
+
     #[inline(always)]
     fn scale_and_bias<S: Simd>(&self, s: S, gains: &[f32], out: &mut [Lanes]) {
         let Weights { spec, buffers } = self.weights;

@@ -5,6 +5,7 @@
 //! start with arbitrary contents.
 
 pub(crate) mod args;
+mod gradient;
 mod matmul;
 mod router;
 mod softmax;
@@ -109,6 +110,7 @@ impl Plan {
             Spec::Router(spec) => router::plan(spec),
             Spec::MulMatId(spec) => matmul::mul_mat_id(spec, target),
             Spec::Experts(spec) => matmul::experts(spec, target),
+            Spec::Gradient(spec) => gradient::plan(spec, target),
         };
         match plan.and_then(|plan| plan.check(target).map(|()| plan)) {
             Ok(plan) => Ok(plan),

@@ -4,13 +4,15 @@ mod convert;
 mod host;
 mod transfer;
 
+use std::sync::Arc;
+
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::copy;
 use crate::format::{Format, panel::PANEL_ROWS};
 use crate::spec::{
     ACTIVATION_TYPES, FLOAT_TYPES, Matrices, Operands, check_device, check_dims, check_dtype,
-    checked_shape,
+    check_finite, checked_shape,
 };
 
 pub(crate) use host::WeightsWriter;
@@ -27,6 +29,8 @@ pub struct ExpertWeights {
     stored: Tensor,
     scale: Option<Tensor>,
     bias: Option<Tensor>,
+    /// An adapter's `a`, and its `b` with the scale.
+    low_rank: Option<Arc<[Self; 2]>>,
     exact: bool,
 }
 
@@ -49,7 +53,7 @@ fn kept(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
 
 impl ExpertWeights {
     fn plain(format: Format, dims: (usize, usize, usize), stored: Tensor) -> Self {
-        Self { format, dims, stored, scale: None, bias: None, exact: false }
+        Self { format, dims, stored, scale: None, bias: None, low_rank: None, exact: false }
     }
 
     /// Wraps F32, F16 or BF16 `weights` `[E, N, K]`.
@@ -85,6 +89,46 @@ impl ExpertWeights {
         Ok(Self { bias: Some(bias), ..self })
     }
 
+    /// Adds a low-rank adapter: `scale * b[e] · (a[e] · x)` joins the output of matrix `e`.
+    ///
+    /// `a` is `[E, r, K]` and `b` is `[E, N, r]`, in F32, F16 or BF16. They are held as by
+    /// [`from_tensor`](Self::from_tensor), so they can be trained over frozen weights of any
+    /// format. This replaces an earlier adapter. `to_bytes` and `dequantize` leave it out.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor, Var};
+    /// use candle_moe_ops::{ExpertWeights, Format, mul_mat_id};
+    /// let random = |dims: &[usize]| Tensor::randn(0f32, 0.1, dims, &Device::Cpu);
+    /// let a = Var::from_tensor(&random(&[4, 2, 256])?)?;
+    /// let b = Var::zeros((4, 16, 2), DType::F32, &Device::Cpu)?;
+    /// let frozen = ExpertWeights::quantize(&random(&[4, 16, 256])?, Format::Q4K)?;
+    /// let ids = Tensor::new(&[[0u32, 3]], &Device::Cpu)?;
+    /// let ys = mul_mat_id(&frozen.adapter(&a, &b, 2.0)?, &random(&[1, 256])?, &ids)?;
+    /// assert!(ys.sum_all()?.backward()?.get(&b).is_some());
+    /// # candle_core::Result::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// If a shape, type or device does not fit, or `scale` is not finite.
+    pub fn adapter(self, a: &Tensor, b: &Tensor, scale: f64) -> Result<Self> {
+        let (op, (experts, n, k)) = ("ExpertWeights::adapter", self.dims);
+        let rank = match *a.dims() {
+            [count, rank, width] if (count, width) == (experts, k) => rank,
+            _ => bail!("{op}: expected a of shape [{experts}, r, {k}], got {:?}", a.dims()),
+        };
+        check_dims(op, "b", b, &[experts, n, rank])?;
+        check_finite(op, "scale", scale)?;
+        let factor = |what: &str, values: &Tensor| {
+            check_dtype(op, what, values, ACTIVATION_TYPES)?;
+            check_device(op, what, values, &self.stored)?;
+            Result::Ok(Self::from_tensor(values)?.exact_activations(true))
+        };
+        let (a, b) = (factor("a", a)?, factor("b", b)?);
+        let b =
+            b.scale(&Tensor::new(scale as f32, self.stored.device())?.broadcast_as(experts)?)?;
+        Ok(Self { low_rank: Some(Arc::new([a, b])), ..self })
+    }
+
     fn epilogue(&self, op: &str, what: &str, values: &Tensor, dims: &[usize]) -> Result<Tensor> {
         check_dtype(op, what, values, FLOAT_TYPES)?;
         check_dims(op, what, values, dims)?;
@@ -98,7 +142,8 @@ impl ExpertWeights {
         Self { exact, ..self }
     }
 
-    /// `len` matrices from the `first` on, with their scales and biases, sharing their storage.
+    /// `len` matrices from the `first` on, with their scales, biases and adapters, sharing
+    /// their storage.
     ///
     /// # Errors
     /// If the range passes the last matrix.
@@ -110,16 +155,20 @@ impl ExpertWeights {
             )
         }
         let narrow = |tensor: &Tensor| tensor.narrow(0, first, len);
-        self.replaced((len, n, k), narrow(&self.stored)?, narrow)
+        self.replaced((len, n, k), narrow(&self.stored)?, narrow, |[a, b]| {
+            Ok([a.narrow(first, len)?, b.narrow(first, len)?])
+        })
     }
 
-    /// The same weights on `device`.
+    /// The same weights on `device`. A copy passes gradients back, but misses later optimiser steps.
     ///
     /// # Errors
     /// If the copy fails.
     pub fn to_device(&self, device: &Device) -> Result<Self> {
         let moved = |tensor: &Tensor| transfer::move_to(tensor, device);
-        self.replaced(self.dims, moved(&self.stored)?, moved)
+        self.replaced(self.dims, moved(&self.stored)?, moved, |[a, b]| {
+            Ok([a.to_device(device)?, b.to_device(device)?])
+        })
     }
 
     /// `(E, N, K)`.
@@ -132,16 +181,19 @@ impl ExpertWeights {
         self.format
     }
 
-    /// Other matrices in this format, with `change` applied to the scale and the bias.
+    /// Other matrices in this format, with `change` applied to the scale and the bias, and
+    /// `adapt` to the adapter.
     fn replaced(
         &self,
         dims: (usize, usize, usize),
         stored: Tensor,
         change: impl Fn(&Tensor) -> Result<Tensor>,
+        adapt: impl Fn(&[Self; 2]) -> Result<[Self; 2]>,
     ) -> Result<Self> {
         let scale = self.scale.as_ref().map(&change).transpose()?;
         let bias = self.bias.as_ref().map(&change).transpose()?;
-        Ok(Self { dims, stored, scale, bias, ..*self })
+        let low_rank = self.low_rank().map(adapt).transpose()?.map(Arc::new);
+        Ok(Self { dims, stored, scale, bias, low_rank, ..*self })
     }
 
     /// `len` rows of every matrix from the `first` on. Only quantised rows that start inside a
@@ -166,18 +218,47 @@ impl ExpertWeights {
             2 => values.narrow(1, first, len),
             _ => Ok(values.clone()),
         };
-        self.replaced((experts, len, k), stored, rows)
+        self.replaced((experts, len, k), stored, rows, |[a, b]| {
+            Ok([a.clone(), b.rows(first, len)?])
+        })
     }
 
     pub(crate) fn stored(&self) -> &Tensor {
         &self.stored
     }
 
-    pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        [&self.stored].into_iter().chain(&self.scale).chain(&self.bias)
+    pub(crate) fn scales(&self) -> Option<&Tensor> {
+        self.scale.as_ref()
     }
 
-    /// Adds these weights to a call.
+    pub(crate) fn biases(&self) -> Option<&Tensor> {
+        self.bias.as_ref()
+    }
+
+    pub(crate) fn low_rank(&self) -> Option<&[Self; 2]> {
+        self.low_rank.as_deref()
+    }
+
+    /// The matrices alone, for exact products.
+    pub(crate) fn bare(&self) -> Self {
+        Self::plain(self.format, self.dims, self.stored.clone()).exact_activations(true)
+    }
+
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        let all = [self].into_iter().chain(self.low_rank().into_iter().flatten());
+        all.flat_map(|part| [&part.stored].into_iter().chain(&part.scale).chain(&part.bias))
+    }
+
+    pub(crate) fn tracks_gradients(&self) -> bool {
+        self.tensors().any(Tensor::track_op)
+    }
+
+    /// Whether one call of a backend does all that these weights ask for.
+    pub(crate) fn is_fusable(&self) -> bool {
+        self.low_rank.is_none() && !self.tracks_gradients()
+    }
+
+    /// Adds these weights, without their adapter, to a call.
     pub(crate) fn matrices(&self, operands: &mut Operands) -> Result<Matrices> {
         let stored = kernel_ready(&self.stored, self.stored.dtype())?;
         let buffer = operands.buffer("the weights", &stored)?;

@@ -20,6 +20,7 @@ macro_rules! cases {
 }
 
 mod experts;
+mod gradients;
 mod layer;
 mod mul_mat_id;
 mod pytorch;
@@ -40,7 +41,7 @@ pub struct Case {
     pub body: Box<Body>,
 }
 
-pub fn all() -> [(&'static str, Vec<Case>); 7] {
+pub fn all() -> [(&'static str, Vec<Case>); 8] {
     let areas = [
         ("softmax", softmax::cases()),
         ("router", router::cases()),
@@ -48,6 +49,7 @@ pub fn all() -> [(&'static str, Vec<Case>); 7] {
         ("experts", experts::cases()),
         ("layer", layer::cases()),
         ("tiles", tiles::cases()),
+        ("gradients", gradients::cases()),
         ("pytorch", pytorch::cases()),
     ];
     areas.map(|(area, lists)| (area, lists.into_iter().flatten().collect()))

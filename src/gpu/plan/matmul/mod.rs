@@ -1,5 +1,6 @@
 //! Plans for `mul_mat_id` and `Experts`: matrix-vector kernels for a few tokens, tiles for many.
 
+pub(super) mod gradient;
 mod matvec;
 mod operands;
 #[cfg(test)]
@@ -52,6 +53,14 @@ pub(super) fn experts(spec: &ExpertsSpec, target: &Target) -> Result<Plan> {
 fn mlps(spec: &ExpertsSpec) -> impl Iterator<Item = (&Mlp, usize)> {
     let shared = spec.shared.iter().map(|shared| (&shared.mlp, 1));
     [(&spec.routed, spec.slots)].into_iter().chain(shared)
+}
+
+/// `size`, a number of `what`, as a kernel holds it.
+pub(super) fn check_size(what: &str, size: usize) -> Result<u32> {
+    if size > MAX_SIZE {
+        bail!("expected at most 2^30 {what} on a GPU, got {size}")
+    }
+    Ok(size as u32)
 }
 
 fn check_sizes<'a>(slots: usize, all: impl IntoIterator<Item = &'a Matrices>) -> Result<()> {

@@ -97,9 +97,9 @@ pub(super) struct Route<'a> {
 
 impl<'a> Route<'a> {
     pub fn of_product(spec: &'a MulMatIdSpec) -> Self {
-        let &MulMatIdSpec { tokens, slots, .. } = spec;
+        let &MulMatIdSpec { tokens, slots, first_id, .. } = spec;
         let (ids, experts) = (spec.ids.as_ref(), spec.weights.experts);
-        Self { ids, weights: None, first_token: 0, tokens, slots, first_id: 0, experts }
+        Self { ids, weights: None, first_token: 0, tokens, slots, first_id, experts }
     }
 
     /// The routes into and out of the routed experts. One of them has the routing weights.

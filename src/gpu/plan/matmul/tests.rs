@@ -68,7 +68,7 @@ fn with_shared(spec: ExpertsSpec) -> ExpertsSpec {
 
 fn product(weights: Matrices, tokens: usize, slots: usize) -> MulMatIdSpec {
     let (xs, ids) = (rows(DType::F32, tokens, weights.k), Some(rows(DType::U32, tokens, slots)));
-    MulMatIdSpec { weights, tokens, slots, inputs: 1, xs, ids, out_dtype: DType::F32 }
+    MulMatIdSpec { weights, tokens, slots, inputs: 1, xs, ids, first_id: 0, out_dtype: DType::F32 }
 }
 
 /// `Plan::new` checks every grid and every block's shared memory against the target's limits.

@@ -11,7 +11,7 @@ use super::tiles::{INT8_RECORD_BYTES, INT8_STEP, Tiles};
 use crate::gpu::family::{MMA, TILES};
 use crate::gpu::plan::args::{DeviceRows, device_struct, dtype_code};
 use crate::gpu::plan::{Args, Binding, Buffer, Kernel, Launch, Plan, Target, WARP};
-use crate::spec::{ExpertsSpec, Matrices, Mlp, MulMatIdSpec};
+use crate::spec::{ExpertsSpec, Matrices, Mlp, MulMatIdSpec, Rows};
 
 /// Bounds a chunk's grids, and the ids that each block of the grouping kernel reads.
 const MAX_CHUNK_PAIRS: usize = 1 << 18;
@@ -132,7 +132,11 @@ fn prepared_bytes(m: &Matrices, target: &Target) -> usize {
 }
 
 /// The first token and the length of each chunk, as even as can be.
-fn chunks(route: Route, token_bytes: usize, target: &Target) -> Result<Vec<(usize, usize)>> {
+pub(super) fn chunks(
+    route: Route,
+    token_bytes: usize,
+    target: &Target,
+) -> Result<Vec<(usize, usize)>> {
     let fit = target.max_scratch_bytes / token_bytes.max(1);
     let count = route.tokens.div_ceil(fit.min(MAX_CHUNK_PAIRS / route.slots.max(1)).max(1));
     if count > MAX_CHUNKS {
@@ -144,6 +148,32 @@ fn chunks(route: Route, token_bytes: usize, target: &Target) -> Result<Vec<(usiz
     }
     let len = route.tokens.div_ceil(count);
     Ok((0..route.tokens).step_by(len).map(|first| (first, len.min(route.tokens - first))).collect())
+}
+
+/// Fills `groups` with a table of `tiles` tiles of `height` pairs. The order of an expert's pairs
+/// depends only on the ids, which keeps the sums of the weights' gradient the same on every run.
+pub(super) fn group_pairs(
+    route: Route,
+    ids: &Rows,
+    (height, tiles): (usize, usize),
+    groups: Buffer,
+) -> Result<Launch> {
+    let pairs = route.pairs();
+    let warps = pairs.div_ceil(4 * WARP as usize).min(16) as u32;
+    Ok(Launch {
+        kernel: Kernel::new(&TILES, "all", "group_pairs"),
+        grid: [route.experts + 1, 1, 1],
+        threads: warps * WARP,
+        shared_bytes: 2 * warps * size_of::<u32>() as u32,
+        args: Args::new(&GroupArgs {
+            picks: route.picks()?,
+            pairs: pairs as u32,
+            height: height as u32,
+            tiles: tiles as u32,
+            unused: 0,
+        }),
+        bindings: vec![Binding::rows(ids), Binding::Write(groups)],
+    })
 }
 
 /// The weighted sum of the routed products, which start `shared`'s buffer, and the shared ones.
@@ -300,21 +330,7 @@ impl<'a> Chunk<'a> {
             return Ok((groups, tiles));
         }
         let groups = self.scratch((4 * tiles + pairs) * size_of::<u32>());
-        let warps = pairs.div_ceil(4 * WARP as usize).min(16) as u32;
-        self.plan.push(Launch {
-            kernel: Kernel::new(&TILES, "all", "group_pairs"),
-            grid: [route.experts + 1, 1, 1],
-            threads: warps * WARP,
-            shared_bytes: 2 * warps * size_of::<u32>() as u32,
-            args: Args::new(&GroupArgs {
-                picks: route.picks()?,
-                pairs: pairs as u32,
-                height: height as u32,
-                tiles: tiles as u32,
-                unused: 0,
-            }),
-            bindings: vec![Binding::rows(ids), Binding::Write(groups)],
-        });
+        self.plan.push(group_pairs(route, ids, (height, tiles), groups)?);
         self.groupings.push((height, groups));
         Ok((groups, tiles))
     }

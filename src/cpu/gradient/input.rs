@@ -1,0 +1,186 @@
+//! The gradient of a product's input.
+//!
+//! A job owns some columns of some rows of the output, and goes through the experts that those
+//! rows' slots picked. Each expert's weights are packed a block at a time, and decoded on the way if
+//! they are quantised. A row's terms are added by expert, then block, then slot.
+
+use candle_core::Result;
+
+use super::block::{BLANK_TILE, Block, DEPTH, HEIGHT, ROWS_AHEAD, Tile, WIDTH};
+use super::{BLANK, Piece, for_rows, picks, read, row_for, runs, scale_of};
+use crate::cpu::buffer::{Buffer, Run};
+use crate::cpu::grouping::Pick;
+use crate::cpu::matmul::{self, Weights};
+use crate::cpu::pool;
+use crate::cpu::simd::{LANES, Lanes, Simd, floats};
+use crate::spec::InputGradientSpec;
+
+/// Floats from one row of gradients to the next, in a tile's copy of them.
+const LEFT_STRIDE: usize = DEPTH + LANES;
+/// Narrower jobs would spend more time on copying gradients than on multiplying them.
+const LEAST_WIDTH: usize = 64;
+const JOBS_PER_THREAD: usize = 2;
+
+/// # Safety
+/// `buffers` are the live storages of `spec`. `out` is writable, of the spec's size, which is not
+/// zero, and no one else uses it.
+pub(super) unsafe fn run<S: Simd>(
+    s: S,
+    spec: &InputGradientSpec,
+    buffers: &[Buffer],
+    out: Buffer,
+) -> Result<()> {
+    let (m, tokens) = (&spec.weights, spec.pairs.tokens);
+    for_rows(tokens * spec.inputs, m.k, &|rows| {
+        // SAFETY: the output has these rows, and this job alone writes them.
+        unsafe { out.run(rows.start * m.k, 1).fill(rows.len() * m.k, 0.0) };
+    });
+    // SAFETY: the caller's promise.
+    let mut picks = unsafe { picks(&spec.pairs, buffers) }?;
+
+    // Parts write different rows. If a token's slots share rows, they are runs of tokens, each of
+    // which packs the weights again: so there are as few as keep the threads busy.
+    let wanted = JOBS_PER_THREAD * pool::threads();
+    let (mut width, mut part_tokens) = (WIDTH, None);
+    if spec.inputs < spec.pairs.slots || m.experts < wanted {
+        width =
+            (m.k / wanted).clamp(LEAST_WIDTH, WIDTH).next_multiple_of(m.format.block_len().max(32));
+        let len = tokens.div_ceil(wanted.div_ceil(m.k.div_ceil(width)));
+        picks.sort_by_key(|pick| pick.token / len);
+        part_tokens = Some(len);
+    }
+    let part_of = |pick: &Pick| part_tokens.map_or(pick.expert, |len| pick.token / len);
+    let parts: Vec<_> = picks.chunk_by(|a, b| part_of(a) == part_of(b)).collect();
+
+    let columns = m.k.div_ceil(width);
+    pool::run(parts.len() * columns, matmul::worth_threads(picks.len(), m), &|jobs| {
+        let mut worker = Worker {
+            spec,
+            buffers,
+            out,
+            block: Block::new::<S>(m.n.min(DEPTH), width.min(m.k)),
+            left: [Lanes::ZERO; HEIGHT * LEFT_STRIDE / LANES],
+            tile: BLANK_TILE,
+            spare: BLANK,
+        };
+        for job in jobs {
+            let first = job % columns * width;
+            let columns = (first, width.min(m.k - first));
+            for same in parts[job / m.k.div_ceil(width)].chunk_by(|a, b| a.expert == b.expert) {
+                for rows in runs(m.n, DEPTH) {
+                    // SAFETY: the rows and columns are the matrix's, and this job alone has those
+                    // columns of the picks' output rows.
+                    unsafe {
+                        worker.pack(s, same[0].expert, rows, columns);
+                        worker.add_products(s, same, rows, columns);
+                    }
+                }
+            }
+        }
+    });
+    Ok(())
+}
+
+struct Worker<'a> {
+    spec: &'a InputGradientSpec,
+    buffers: &'a [Buffer],
+    out: Buffer,
+    block: Block,
+    left: [Lanes; HEIGHT * LEFT_STRIDE / LANES],
+    tile: Tile,
+    spare: Piece,
+}
+
+impl Worker<'_> {
+    /// # Safety
+    /// The matrix has those rows, from a multiple of 16 on, and those columns, in whole blocks.
+    unsafe fn pack<S: Simd>(
+        &mut self,
+        s: S,
+        expert: usize,
+        (top, depth): (usize, usize),
+        (first, width): (usize, usize),
+    ) {
+        let (m, buffers) = (&self.spec.weights, self.buffers);
+        if m.format.dtype().is_none() {
+            let mut decoded = [Lanes::ZERO; WIDTH];
+            for row in (0..depth).step_by(LANES) {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    let panel = Weights::new(m, buffers).slice(expert, top + row, LANES);
+                    panel.decode(s, first, &mut decoded[..width]);
+                }
+                s.run(
+                    #[inline(always)]
+                    || self.block.pack_columns::<S>(row, &decoded[..width]),
+                );
+            }
+            return;
+        }
+        let start = m.offset + expert * m.expert_stride + top * m.row_stride + first;
+        s.run(
+            #[inline(always)]
+            || {
+                let source = |row: usize| buffers[m.buffer].run(start + row * m.row_stride, 1);
+                for row in 0..depth {
+                    source(row + ROWS_AHEAD).prefetch(s, width);
+                    // SAFETY: the caller's promise.
+                    unsafe { self.block.pack_row(s, row, (source(row), width), &mut self.spare) };
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn out_row(&self, pick: &Pick) -> Run {
+        let (inputs, k) = (self.spec.inputs, self.spec.weights.k);
+        self.out.run((pick.token * inputs + pick.slot % inputs) * k, 1)
+    }
+
+    /// # Safety
+    /// The block holds those rows and columns of the expert that `picks` share, and no other thread
+    /// uses those columns of their output rows.
+    unsafe fn add_products<S: Simd>(
+        &mut self,
+        s: S,
+        picks: &[Pick],
+        (top, depth): (usize, usize),
+        (first, width): (usize, usize),
+    ) {
+        let (spec, buffers) = (self.spec, self.buffers);
+        // SAFETY: the scale has an entry for each expert.
+        let scale = unsafe { scale_of(buffers, spec.weights.scale.as_ref(), picks[0].expert) };
+        s.run(
+            #[inline(always)]
+            || {
+                for (index, few) in picks.chunks(HEIGHT).enumerate() {
+                    for (pick, left) in few.iter().zip(self.left.chunks_mut(LEFT_STRIDE / LANES)) {
+                        // SAFETY: a pick's gradient has an entry for each row of the matrix.
+                        unsafe {
+                            read(s, row_for(buffers, &spec.grads, pick), (top, depth), 0.0, left)
+                        };
+                    }
+                    for pick in few {
+                        self.out_row(pick).skip(first).prefetch(s, width);
+                    }
+                    for pick in picks.iter().skip((index + 1) * HEIGHT).take(HEIGHT) {
+                        row_for(buffers, &spec.grads, pick).skip(top).prefetch(s, depth);
+                    }
+                    let (left, sizes) = (floats(&self.left), (few.len(), depth, width));
+                    self.block.multiply::<S, LEFT_STRIDE, 1>(s, left, sizes, &mut self.tile);
+                    for (pick, terms) in few.iter().zip(&self.tile) {
+                        let out = self.out_row(pick);
+                        // SAFETY: the caller's promise.
+                        unsafe {
+                            let sums = read(s, out, (first, width), 0.0, &mut self.spare);
+                            for (sum, term) in sums.iter_mut().zip(terms) {
+                                s.store(sum, s.mul_add(s.load(term), s.splat(scale), s.load(sum)));
+                            }
+                            out.skip(first).write(s, width, sums, 1.0);
+                        }
+                    }
+                }
+            },
+        );
+    }
+}

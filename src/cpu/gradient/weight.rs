@@ -1,0 +1,134 @@
+//! The gradient of the weights: for each expert, the sum of its pairs' outer products.
+//!
+//! A job owns a rectangle of one expert's matrix and goes through its pairs in order, a block at a
+//! time. Most experts have one block, and their results go straight to the output.
+
+use candle_core::Result;
+
+use super::block::{BLANK_TILE, Block, DEPTH, HEIGHT, ROWS_AHEAD, Tile, WIDTH};
+use super::{BLANK, Piece, picks, read, row_for, runs, scale_of};
+use crate::cpu::buffer::{Buffer, Run};
+use crate::cpu::grouping::Pick;
+use crate::cpu::pool;
+use crate::cpu::simd::{LANES, Lanes, Simd, floats};
+use crate::spec::WeightGradientSpec;
+
+/// The most rows in a job.
+const ROWS: usize = 512;
+/// Floats from one pair's gradients to the next's: an odd number of cache lines.
+const LEFT_STRIDE: usize = ROWS + LANES;
+/// Below this many multiplications and outputs, waking the pool costs more than it saves.
+const PARALLEL_WORK: usize = 1 << 17;
+
+/// # Safety
+/// `buffers` are the live storages of `spec`. `out` is writable, of the spec's size, which is not
+/// zero, and no one else uses it.
+pub(super) unsafe fn run<S: Simd>(
+    s: S,
+    spec: &WeightGradientSpec,
+    buffers: &[Buffer],
+    out: Buffer,
+) -> Result<()> {
+    let (n, k, experts) = (spec.n, spec.k, spec.pairs.experts);
+    // SAFETY: the caller's promise.
+    let picks = unsafe { picks(&spec.pairs, buffers) }?;
+    let depth = picks.chunk_by(|a, b| a.expert == b.expert).map(<[_]>::len).max().unwrap_or(0);
+    let (across, down) = (k.div_ceil(WIDTH), n.div_ceil(ROWS));
+    let parallel = (picks.len() + experts).saturating_mul(n * k) >= PARALLEL_WORK;
+    pool::run(experts * down * across, parallel, &|jobs| {
+        let mut worker = Worker {
+            spec,
+            buffers,
+            block: Block::new::<S>(depth.min(DEPTH), k.min(WIDTH)),
+            left: vec![Lanes::ZERO; depth.min(DEPTH) * LEFT_STRIDE / LANES],
+            sums: vec![BLANK; if depth > DEPTH { n.min(ROWS) } else { 0 }],
+            tile: BLANK_TILE,
+            spare: BLANK,
+        };
+        for job in jobs {
+            let (expert, top, first) =
+                (job / across / down, job / across % down * ROWS, job % across * WIDTH);
+            let (rows, columns) = ((top, ROWS.min(n - top)), (first, WIDTH.min(k - first)));
+            let mine = &picks[picks.partition_point(|pick| pick.expert < expert)..];
+            let mine = &mine[..mine.partition_point(|pick| pick.expert == expert)];
+            let corner = out.run((expert * n + top) * k + first, 1);
+            // SAFETY: the rectangle lies within the output, and this job alone has it.
+            unsafe { worker.rectangle(s, mine, rows, columns, corner) };
+        }
+    });
+    Ok(())
+}
+
+struct Worker<'a> {
+    spec: &'a WeightGradientSpec,
+    buffers: &'a [Buffer],
+    block: Block,
+    left: Vec<Lanes>,
+    /// A rectangle's rows, between one block of pairs and the next.
+    sums: Vec<Piece>,
+    tile: Tile,
+    spare: Piece,
+}
+
+impl Worker<'_> {
+    /// Writes those rows and columns, which start at `corner`, for the expert that `picks` share.
+    ///
+    /// # Safety
+    /// The matrix has those rows and columns, and no other thread uses them.
+    unsafe fn rectangle<S: Simd>(
+        &mut self,
+        s: S,
+        picks: &[Pick],
+        (top, height): (usize, usize),
+        (first, width): (usize, usize),
+        corner: Run,
+    ) {
+        let (spec, buffers) = (self.spec, self.buffers);
+        let Some(pick) = picks.first() else {
+            // SAFETY: the caller's promise.
+            return (0..height)
+                .for_each(|row| unsafe { corner.skip(row * spec.k).fill(width, 0.0) });
+        };
+        // SAFETY: the scale has an entry for each expert.
+        let scale = unsafe { scale_of(buffers, spec.scale.as_ref(), pick.expert) };
+        s.run(
+            #[inline(always)]
+            || {
+                for (start, depth) in runs(picks.len(), DEPTH) {
+                    for (index, left) in
+                        self.left.chunks_mut(LEFT_STRIDE / LANES).take(depth).enumerate()
+                    {
+                        if let Some(ahead) = picks.get(start + index + ROWS_AHEAD) {
+                            row_for(buffers, &spec.grads, ahead).skip(top).prefetch(s, height);
+                            row_for(buffers, &spec.xs, ahead).skip(first).prefetch(s, width);
+                        }
+                        let pick = &picks[start + index];
+                        let xs = row_for(buffers, &spec.xs, pick).skip(first);
+                        // SAFETY: a pick has a gradient for each row, and an input for each column.
+                        unsafe {
+                            read(s, row_for(buffers, &spec.grads, pick), (top, height), 0.0, left);
+                            self.block.pack_row(s, index, (xs, width), &mut self.spare);
+                        }
+                    }
+                    for (row, count) in runs(height, HEIGHT) {
+                        let (left, sizes) = (&floats(&self.left)[row..], (count, depth, width));
+                        self.block.multiply::<S, 1, LEFT_STRIDE>(s, left, sizes, &mut self.tile);
+                        for (row, terms) in (row..row + count).zip(&mut self.tile) {
+                            if start > 0 {
+                                for (term, sum) in terms.iter_mut().zip(&self.sums[row]) {
+                                    s.store(term, s.add(s.load(sum), s.load(term)));
+                                }
+                            }
+                            if start + depth < picks.len() {
+                                self.sums[row] = *terms;
+                            } else {
+                                // SAFETY: the caller's promise.
+                                unsafe { corner.skip(row * spec.k).write(s, width, terms, scale) };
+                            }
+                        }
+                    }
+                }
+            },
+        );
+    }
+}

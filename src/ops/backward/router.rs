@@ -1,0 +1,32 @@
+//! The backward pass of the router. Which experts were picked is a constant, so the selection bias
+//! has no gradient.
+
+use candle_core::{Result, Tensor};
+
+use super::call;
+use super::node::Value;
+use crate::spec::{GradientSpec, Operands, RouterGradientSpec, RouterOptions, RouterSpec};
+
+const OP: &str = "router";
+
+/// Joins `weights`, which routing `logits` gave with `ids`, to the graph.
+pub(in crate::ops) fn track(
+    weights: Value,
+    options: RouterOptions,
+    logits: &Tensor,
+    ids: Tensor,
+) -> Result<Tensor> {
+    let input = logits.clone();
+    weights.track(OP, [logits], move |weights, grad, gradients| {
+        let mut operands = Operands::new(OP, &input);
+        let spec = GradientSpec::Router(RouterGradientSpec {
+            forward: RouterSpec::new(&mut operands, &options, &input)?,
+            weights: operands.rows("the weights", weights)?,
+            ids: operands.rows("the ids", &ids)?,
+            grads: operands.rows("the gradient", grad)?,
+        });
+        let gradient = call(spec, operands, input.dims())?.run()?;
+        gradients.add(&input, || Ok(gradient));
+        Ok(())
+    })
+}

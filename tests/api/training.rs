@@ -1,0 +1,91 @@
+//! What a training loop relies on, beside the gradients' values, which the table checks.
+
+use candle_core::{Module, Result, Tensor, Var};
+use candle_moe_ops::{ExpertWeights, Experts, Format, MoeLayer, Projection, Router, softmax};
+use candle_nn::{Linear, Optimizer, SGD};
+
+use crate::support::{bits, floats, in_child, normal, random_layer};
+
+/// The gate, gate and up, and down of 4 experts, 300 by 40.
+pub fn variables() -> Result<Vec<Var>> {
+    let shapes: [&[usize]; 3] = [&[4, 300], &[4, 80, 300], &[4, 300, 40]];
+    shapes.into_iter().map(|dims| Var::from_tensor(&(normal(1, dims)? / 16.0)?)).collect()
+}
+
+pub fn layer_of(tensors: &[impl AsRef<Tensor>]) -> Result<MoeLayer> {
+    let stack = |index: usize| ExpertWeights::from_tensor(tensors[index].as_ref());
+    let gate = Linear::new(tensors[0].as_ref().clone(), None);
+    MoeLayer::new(gate, Router::top_k(2), Experts::from_fused(stack(1)?, stack(2)?)?)
+}
+
+fn tensors(variables: &[Var]) -> Vec<Tensor> {
+    variables.iter().map(|variable| variable.as_tensor().clone()).collect()
+}
+
+#[test]
+fn a_layer_sees_each_step_of_an_optimiser() -> Result<()> {
+    let (variables, xs) = (variables()?, normal(2, &[16, 300])?);
+    let (layer, mut optimiser) =
+        (layer_of(&tensors(&variables))?, SGD::new(variables.clone(), 0.5)?);
+    let mut losses = Vec::new();
+    for _ in 0..5 {
+        let loss = layer.forward(&xs)?.sqr()?.mean_all()?;
+        let gradients = loss.backward()?;
+        let is_detached = |variable: &Var| gradients.get(variable).is_some_and(|g| !g.track_op());
+        assert!(variables.iter().all(is_detached), "a gradient would keep the graph alive");
+        optimiser.step(&gradients)?;
+        losses.push(loss.to_scalar::<f32>()?);
+    }
+    assert!(losses.is_sorted_by(|a, b| a > b), "{losses:?}");
+    let copies = variables.iter().map(|variable| variable.as_detached_tensor().copy());
+    let frozen = layer_of(&copies.collect::<Result<Vec<_>>>()?)?.forward(&xs)?;
+    assert!(!frozen.track_op());
+    assert!(
+        floats(&(frozen - layer.forward(&xs)?)?)?.iter().all(|difference| difference.abs() < 1e-5)
+    );
+    Ok(())
+}
+
+#[test]
+fn threads_may_run_backward_through_one_graph() -> Result<()> {
+    let variables = variables()?;
+    let ys = layer_of(&tensors(&variables))?.forward(&normal(2, &[16, 300])?)?;
+    let gradients = |seed: u64| -> Result<Vec<Vec<u32>>> {
+        let store = (&ys * normal(seed, ys.dims())?)?.backward()?;
+        variables.iter().map(|variable| bits(store.get(variable).expect("a gradient"))).collect()
+    };
+    let expected = (0..4).map(gradients).collect::<Result<Vec<_>>>()?;
+    std::thread::scope(|scope| {
+        for (seed, expected) in (0..).zip(&expected) {
+            scope.spawn(move || {
+                (0..10).for_each(|_| assert!(gradients(seed).unwrap() == *expected))
+            });
+        }
+    });
+    Ok(())
+}
+
+#[test]
+fn an_adapter_of_zeros_changes_nothing_and_a_second_replaces_the_first() -> Result<()> {
+    let (layer, xs) = (random_layer(Format::Q4K)?, normal(1, &[3, 700, 256])?);
+    let (a, b) = (normal(2, &[4, 2, 256])?, normal(3, &[4, 256, 2])?);
+    let (expected, adapted) = (layer.forward(&xs)?, layer.adapter(Projection::Down, &a, &b, 1.0)?);
+    let error = |layer: &MoeLayer| {
+        let energy = |tensor: &Tensor| tensor.sqr()?.sum_all()?.to_scalar::<f32>();
+        Result::Ok(energy(&(layer.forward(&xs)? - &expected)?)? / energy(&expected)?)
+    };
+    assert!(error(&adapted)? > 1e-3);
+    assert!(error(&adapted.adapter(Projection::Down, &a, &b.zeros_like()?, 1.0)?)? < 1e-10);
+    Ok(())
+}
+
+#[test]
+fn a_second_derivative_is_an_error_and_not_a_zero() {
+    in_child(&[("CANDLE_GRAD_DO_NOT_DETACH", "1")], || {
+        let xs = Var::from_tensor(&normal(1, &[4])?)?;
+        let store = softmax(&xs, 0)?.get(0)?.backward()?;
+        let error = store.get(&xs).expect("a gradient").sqr()?.backward().unwrap_err().to_string();
+        assert!(error.contains("softmax") && error.contains("second derivative"), "{error}");
+        Ok(String::new())
+    });
+}

@@ -1,0 +1,150 @@
+use anyhow::{Context, Result};
+use candle_core::DType::F32;
+use candle_core::Tensor;
+use candle_moe_ops::{GroupScore, Router, Scoring};
+
+use super::{Case, all_zero, bound, compare, gradients};
+use crate::backend::Backend;
+use crate::cases::for_seeds;
+use crate::compare::{exactly, values};
+use crate::inputs::{INF, NAN, Random, VIEWS, View, tensor};
+use crate::reference;
+
+pub const SCORINGS: [Scoring; 3] = [Scoring::Softmax, Scoring::Sigmoid, Scoring::SqrtSoftplus];
+
+pub fn cases() -> Vec<Vec<Case>> {
+    vec![cases![Nothing;
+        router_with_every_scoring, router_with_random_options, router_whose_scores_underflow,
+        router_of_non_finite_logits, router_of_nothing,
+    ]]
+}
+
+fn weights(backend: &Backend, options: &reference::Router, logits: &Tensor) -> Result<Tensor> {
+    let mut router = Router::top_k(options.k)
+        .scoring(options.scoring)
+        .renormalize(options.renormalize)
+        .scale(options.scale);
+    if let Some(bias) = &options.bias {
+        router = router.selection_bias(&backend.put(&tensor(bias, bias.len(), F32)?)?);
+    }
+    if let Some((count, keep, score)) = options.groups {
+        router = router.groups(count, keep, score);
+    }
+    Ok(router.route(logits)?.weights().clone())
+}
+
+/// `logits` are `[T, E]`. Tokens whose picks a small step could change are left out of the loss.
+fn check(
+    backend: &Backend,
+    view: View,
+    options: &reference::Router,
+    logits: Tensor,
+) -> Result<Tensor> {
+    let ((tokens, experts), k) = (logits.dims2()?, options.k);
+    let mut seed = Random::new(7).normals(tokens * k, 1.0);
+    for (row, seed) in values(&logits)?.chunks(experts).zip(seed.chunks_mut(k)) {
+        let picks = options.route(row);
+        let is_near = |id: usize| row.iter().filter(|&&x| (x - row[id]).abs() < 1e-3).count() > 1;
+        if picks.too_close || picks.ids.into_iter().any(is_near) {
+            seed.fill(0.0);
+        }
+    }
+    let (bound, seed, inputs) = (bound(F32), tensor(&seed, (tokens, k), F32)?, [logits]);
+    let expected =
+        |v: &[Vec<f64>]| v[0].chunks(experts).flat_map(|row| options.route(row).weights).collect();
+    let got = gradients(backend, view, &inputs, &|t| weights(backend, options, &t[0]), &seed)?;
+    compare(&got, &inputs, &expected, &seed, bound).context(format!("{options:?}, {view:?}"))?;
+    Ok(got[0].clone())
+}
+
+fn every_router(k: usize) -> impl Iterator<Item = reference::Router> {
+    let with = move |scoring, renormalize| reference::Router {
+        scoring,
+        renormalize,
+        ..reference::Router::top_k(k)
+    };
+    SCORINGS.into_iter().flat_map(move |scoring| [with(scoring, false), with(scoring, true)])
+}
+
+fn router_with_every_scoring(backend: &Backend) -> Result<()> {
+    let mut random = Random::new(1);
+    for (tokens, experts, k) in [(6, 8, 2), (5, 40, 35), (70, 300, 8)] {
+        for options in every_router(k) {
+            check(
+                backend,
+                View::Contiguous,
+                &options,
+                random.normal(&[tokens, experts], 3.0, F32)?,
+            )?;
+        }
+    }
+    Ok(())
+}
+
+fn router_with_random_options(backend: &Backend) -> Result<()> {
+    for_seeds(backend, 60, |random| {
+        let score = random.pick(&[GroupScore::Max, GroupScore::TopTwoSum]);
+        let options = reference::Router {
+            k: random.between(2, 5),
+            scoring: random.pick(&SCORINGS),
+            renormalize: random.chance(0.5),
+            bias: random.chance(0.5).then(|| random.normals(24, 0.1)),
+            groups: random.pick(&[None, Some((4, 2, score))]),
+            scale: random.pick(&[1.0, 2.5, -0.5]),
+        };
+        let dtype = random.pick(backend.float_types());
+        check(backend, random.pick(&VIEWS), &options, random.normal(&[8, 24], 1.5, dtype)?)
+            .map(drop)
+    })
+}
+
+fn router_whose_scores_underflow(backend: &Backend) -> Result<()> {
+    let logits = [[-200., -201., -199.5, -300.], [-20., -21., -19.5, -25.], [-4., -5., -3.5, -6.]];
+    every_router(3).try_for_each(|options| {
+        check(backend, View::Contiguous, &options, tensor(&logits.concat(), (3, 4), F32)?).map(drop)
+    })
+}
+
+fn router_of_non_finite_logits(backend: &Backend) -> Result<()> {
+    for options in every_router(3) {
+        let logits = tensor(&[0.5, NAN, -INF, 1.5, -INF, -INF, -INF, -INF], (2, 4), F32)?;
+        let got = check(backend, View::Contiguous, &options, logits)?;
+        all_zero(&got.get(0)?.narrow(0, 1, 2)?)?;
+        all_zero(&got.get(1)?)?;
+
+        let (logits, seed) = (tensor(&[INF, 1., INF, 0.], 4, F32)?, tensor(&[1., 2., 3.], 3, F32)?);
+        let got = gradients(
+            backend,
+            View::Contiguous,
+            &[logits],
+            &|t| weights(backend, &options, &t[0]),
+            &seed,
+        )?;
+        let rest = values(&got[0])?[1];
+        anyhow::ensure!(
+            rest.is_finite() && (options.scoring != Scoring::Softmax || rest == 0.0),
+            "{options:?}"
+        );
+        exactly(&got[0], &[0., rest, 0., 0.]).context(format!("{options:?}"))?;
+    }
+    Ok(())
+}
+
+fn router_of_nothing(backend: &Backend) -> Result<()> {
+    for (tokens, scale) in [(0, 1.0), (3, 0.0)] {
+        let options = reference::Router { scale, ..reference::Router::top_k(2) };
+        let mut random = Random::new(3);
+        let (logits, seed) =
+            (random.normal(&[tokens, 4], 1.0, F32)?, random.normal(&[tokens, 2], 1.0, F32)?);
+        all_zero(
+            &gradients(
+                backend,
+                View::Contiguous,
+                &[logits],
+                &|t| weights(backend, &options, &t[0]),
+                &seed,
+            )?[0],
+        )?;
+    }
+    Ok(())
+}
