@@ -1,0 +1,147 @@
+//! Forward and backward of one F32 layer, beside stock candle's loop and transformers' block.
+//!
+//! `cargo bench --bench train -- [--python PYTHON]`. Each contender runs in a process of its own,
+//! so that its peak memory is its own, and the rounds interleave them.
+
+#[allow(dead_code, reason = "the examples use the rest")]
+#[path = "../../examples/shared/cli.rs"]
+mod cli;
+mod models;
+
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, ValueEnum};
+
+use cli::DeviceName;
+use models::{Model, Shape};
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Contender {
+    /// This crate, with gate and up in one variable.
+    Ours,
+    /// Stock candle, with a variable for each matrix of each expert.
+    Candle,
+    /// This crate, training adapters of rank 16 over frozen Q4_K experts.
+    Adapters,
+}
+
+#[derive(Parser)]
+struct Args {
+    #[command(flatten)]
+    shape: Shape,
+    #[arg(long, value_enum, default_value = "cpu")]
+    device: DeviceName,
+    /// A Python with torch and transformers. Without it, PyTorch is left out.
+    #[arg(long)]
+    python: Option<PathBuf>,
+    /// transformers' implementations of the experts.
+    #[arg(long, value_delimiter = ',', default_value = "grouped_mm")]
+    implementations: Vec<String>,
+    #[arg(long, default_value_t = 3)]
+    rounds: usize,
+    /// Timed steps in a round, after one that is not.
+    #[arg(long, default_value_t = 5)]
+    steps: usize,
+    /// Runs one round of one contender, and prints its milliseconds and peak MB.
+    #[arg(long, value_enum)]
+    only: Option<Contender>,
+    /// Passed by `cargo bench`.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+fn main() -> ExitCode {
+    cli::main(|args: Args| {
+        ensure!(args.rounds > 0 && args.steps > 0, "--rounds and --steps must be at least 1");
+        args.only.map_or_else(|| compare(&args), |contender| one_round(&args, contender))
+    })
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+/// This process's peak resident memory in MB; NaN where the system does not tell.
+fn peak_megabytes() -> f64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+    let kilobytes = line.and_then(|line| line.split_whitespace().next()?.parse().ok());
+    kilobytes.unwrap_or(f64::NAN) * 1024e-6
+}
+
+fn one_round(args: &Args, contender: Contender) -> Result<()> {
+    let device = args.device.open(0)?;
+    let before = peak_megabytes();
+    let model = match contender {
+        Contender::Ours => Model::ours(args.shape, &device)?,
+        Contender::Candle => Model::candle(args.shape, &device)?,
+        Contender::Adapters => Model::adapters(args.shape, &device)?,
+    };
+    let mut times = Vec::new();
+    for _ in 0..=args.steps {
+        let start = Instant::now();
+        drop(model.step()?);
+        device.synchronize()?;
+        times.push(start.elapsed().as_secs_f64() * 1e3);
+    }
+    println!("{} {}", median(times.split_off(1)), peak_megabytes() - before);
+    Ok(())
+}
+
+fn compare(args: &Args) -> Result<()> {
+    models::check(args.shape, &args.device.open(0)?)?;
+    let mut contenders = Vec::new();
+    for (name, label) in
+        [("ours", "this crate"), ("candle", "stock candle"), ("adapters", "adapters over Q4_K")]
+    {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(std::env::args_os().skip(1)).args(["--only", name]);
+        contenders.push((label.to_owned(), command, Vec::new(), 0f64));
+    }
+    let Shape { experts, top_k, hidden, intermediate, tokens } = args.shape;
+    let threads = candle_core::utils::barrier_pool().n_workers() + 1;
+    let device = args.device.to_possible_value().context("the device has a name")?;
+    for (python, implementation) in args
+        .python
+        .iter()
+        .flat_map(|python| args.implementations.iter().map(move |name| (python, name)))
+    {
+        let mut command = Command::new(python);
+        command.args(["-c", include_str!("torch_peer.py"), implementation, device.get_name()]);
+        command.args(
+            [experts, top_k, hidden, intermediate, tokens, args.steps, threads]
+                .map(|size| size.to_string()),
+        );
+        contenders.push((format!("transformers, {implementation}"), command, Vec::new(), 0.0));
+    }
+
+    for _ in 0..args.rounds {
+        for (label, command, times, peak) in &mut contenders {
+            let output = command.output().with_context(|| format!("cannot run {label}"))?;
+            let errors = String::from_utf8_lossy(&output.stderr);
+            ensure!(
+                output.status.success(),
+                "{label} failed: {}",
+                errors.lines().last().unwrap_or("")
+            );
+            let text = String::from_utf8(output.stdout)?;
+            let (time, memory) = text.trim().split_once(' ').context("expected two numbers")?;
+            times.push(time.parse::<f64>()?);
+            *peak = memory.parse::<f64>()?.max(*peak);
+        }
+    }
+    println!(
+        "{experts} experts, top {top_k}, {hidden} x {intermediate}, {tokens} tokens, {threads} threads\n"
+    );
+    println!("| forward and backward | ms | time over ours | peak host MB |\n|---|---|---|---|");
+    let ours = median(contenders[0].2.clone());
+    for (label, _, times, peak) in contenders {
+        let time = median(times);
+        println!("| {label} | {time:.1} | {:.2} | {peak:.0} |", time / ours);
+    }
+    Ok(())
+}
