@@ -3,7 +3,7 @@
 use std::{cell::Cell, rc::Rc};
 
 use anyhow::{Result, ensure};
-use candle_core::{Device, Module, Tensor};
+use candle_core::{Device, Module, Tensor, Var};
 use candle_moe_ops::hooks::plan::{Plan, Target};
 use candle_moe_ops::hooks::{Executor, with_executor};
 use candle_moe_ops::{ExpertWeights, Experts, Format, MoeLayer, Router, mul_mat_id};
@@ -71,6 +71,20 @@ fn product(target: Target, format: Format) -> Result<()> {
     compare(target, budgets, || mul_mat_id(&weights, &xs, &ids))
 }
 
+/// With a row of `xs` for each slot, the gradient needs no scratch but the grouping.
+fn input_gradient(target: Target, format: Format) -> Result<()> {
+    let rng = &mut StdRng::seed_from_u64(3);
+    let weights = ExpertWeights::quantize(&random(rng, &[3, 20, SIZE])?, format)?;
+    let ids = (0..3 * TOKENS).map(|_| rng.random_range(0..4u32)).collect();
+    let (ids, seed) =
+        (Tensor::from_vec(ids, (TOKENS, 3), &Device::Cpu)?, random(rng, &[TOKENS, 3, 20])?);
+    [(2, [1, 5000]), (3, [1, 100])].into_iter().try_for_each(|(inputs, budgets)| {
+        let xs = Var::from_tensor(&random(rng, &[TOKENS, inputs, SIZE])?)?;
+        let loss = (mul_mat_id(&weights, &xs, &ids)? * &seed)?;
+        compare(target, budgets, || Ok(loss.backward()?.remove(&xs).expect("xs has a gradient")))
+    })
+}
+
 fn layer(target: Target, format: Format) -> Result<()> {
     let rng = &mut StdRng::seed_from_u64(2);
     let mut experts = |count| {
@@ -91,6 +105,9 @@ pub fn trials() -> Vec<Trial> {
         for format in [Format::F16, Format::BF16, Format::Q4_1] {
             let name = |op| format!("chunks::{name}::{op}_{format}");
             trials.push(crate::emulated(name("mul_mat_id"), move || product(target, format)));
+            trials.push(crate::emulated(name("input_gradient"), move || {
+                input_gradient(target, format)
+            }));
             trials.push(crate::emulated(name("layer"), move || layer(target, format)));
         }
     }
