@@ -21,6 +21,7 @@ pub use format::Format;
 pub use layer::MoeLayer;
 pub use load::config::MoeConfig;
 pub use load::gguf::Gguf;
+pub use ops::backward::direct::backward;
 pub use ops::experts::{Experts, Projection};
 pub use ops::mul_mat_id::mul_mat_id;
 pub use ops::router::{Router, Routing};

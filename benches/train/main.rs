@@ -13,6 +13,7 @@ use std::process::{Command, ExitCode};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use candle_core::Tensor;
 use clap::{Parser, ValueEnum};
 
 use cli::DeviceName;
@@ -20,8 +21,10 @@ use models::{Model, Shape};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Contender {
-    /// This crate, with gate and up in one variable.
+    /// This crate, with gate and up in one variable, through its own `backward`.
     Ours,
+    /// The same, through `Tensor::backward`.
+    Plain,
     /// Stock candle, with a variable for each matrix of each expert.
     Candle,
     /// This crate, training adapters of rank 16 over frozen Q4_K experts.
@@ -77,14 +80,18 @@ fn one_round(args: &Args, contender: Contender) -> Result<()> {
     let device = args.device.open(0)?;
     let before = peak_megabytes();
     let model = match contender {
-        Contender::Ours => Model::ours(args.shape, &device)?,
+        Contender::Ours | Contender::Plain => Model::ours(args.shape, &device)?,
         Contender::Candle => Model::candle(args.shape, &device)?,
         Contender::Adapters => Model::adapters(args.shape, &device)?,
+    };
+    let backward = match contender {
+        Contender::Ours | Contender::Adapters => candle_moe_ops::backward,
+        Contender::Plain | Contender::Candle => Tensor::backward,
     };
     let mut times = Vec::new();
     for _ in 0..=args.steps {
         let start = Instant::now();
-        drop(model.step()?);
+        drop(backward(&model.loss()?)?);
         device.synchronize()?;
         times.push(start.elapsed().as_secs_f64() * 1e3);
     }
@@ -95,9 +102,12 @@ fn one_round(args: &Args, contender: Contender) -> Result<()> {
 fn compare(args: &Args) -> Result<()> {
     models::check(args.shape, &args.device.open(0)?)?;
     let mut contenders = Vec::new();
-    for (name, label) in
-        [("ours", "this crate"), ("candle", "stock candle"), ("adapters", "adapters over Q4_K")]
-    {
+    for (name, label) in [
+        ("ours", "this crate, with its `backward`"),
+        ("plain", "this crate, with `Tensor::backward`"),
+        ("candle", "stock candle"),
+        ("adapters", "adapters over Q4_K"),
+    ] {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(std::env::args_os().skip(1)).args(["--only", name]);
         contenders.push((label.to_owned(), command, Vec::new(), 0f64));

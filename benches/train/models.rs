@@ -1,7 +1,6 @@
 //! The same layer in this crate and in stock candle, with its input and every weight trained.
 
 use anyhow::{Context, Result, ensure};
-use candle_core::backprop::GradStore;
 use candle_core::{D, Device, Module, Tensor, Var};
 use candle_moe_ops::{ExpertWeights, Experts, Format, MoeLayer, Projection, Router};
 use candle_nn::Linear;
@@ -139,8 +138,8 @@ impl Model {
         Self::new(layer, shape, device)
     }
 
-    pub fn step(&self) -> Result<GradStore> {
-        Ok((self.layer.forward(&self.xs)? * &self.seed)?.sum_all()?.backward()?)
+    pub fn loss(&self) -> Result<Tensor> {
+        Ok((self.layer.forward(&self.xs)? * &self.seed)?.sum_all()?)
     }
 }
 
@@ -156,7 +155,7 @@ pub fn check(shape: Shape, device: &Device) -> Result<()> {
         f32::from(row.get(shape.top_k).is_none_or(|next| row[shape.top_k - 1] - next > 1e-4))
     });
     model.seed = model.seed.broadcast_mul(&Tensor::from_iter(is_clear, device)?.unsqueeze(1)?)?;
-    let ours = model.step()?;
+    let ours = candle_moe_ops::backward(&model.loss()?)?;
 
     let matrices = |[gate_up, down]: [&Tensor; 2], expert: usize| -> Result<[Tensor; 3]> {
         let (both, down) = (gate_up.detach().get(expert)?, down.detach().get(expert)?);
@@ -181,7 +180,7 @@ pub fn check(shape: Shape, device: &Device) -> Result<()> {
     }
     let router = Linear::new(weights[0].clone(), None);
     model.layer = Box::new(ExpertLoop { router, top_k: shape.top_k, experts });
-    let stock = model.step()?;
+    let stock = model.loss()?.backward()?;
     for (variable, got) in compared {
         let expected = stock
             .get(&variable)

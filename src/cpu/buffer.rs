@@ -108,12 +108,18 @@ impl Run {
         self.buffer.start.cast::<T>().wrapping_add(self.start + index * self.step)
     }
 
+    /// The first element's address.
+    #[inline(always)]
+    pub fn address(self) -> *const u8 {
+        self.buffer.address(self.start)
+    }
+
     /// Asks for the first `len` elements, if they are adjacent. They need not exist.
     #[inline(always)]
     pub fn prefetch<S: Simd>(self, s: S, len: usize) {
         let bytes = if self.step == 1 { len * self.buffer.dtype.size_in_bytes() } else { 0 };
         for offset in (0..bytes).step_by(super::simd::CACHE_LINE) {
-            s.prefetch(self.buffer.address(self.start).wrapping_add(offset));
+            s.prefetch(self.address().wrapping_add(offset));
         }
     }
 

@@ -1,6 +1,6 @@
 //! The public ops: builders that validate a call and hand it to a backend.
 
-mod backward;
+pub(crate) mod backward;
 mod call;
 pub(crate) mod copy;
 pub(crate) mod experts;

@@ -1,10 +1,10 @@
 //! What a training loop relies on, beside the gradients' values, which the table checks.
 
-use candle_core::{Module, Result, Tensor, Var};
+use candle_core::{CpuStorage, CustomOp1, Layout, Module, Result, Shape, Tensor, Var};
 use candle_moe_ops::{ExpertWeights, Experts, Format, MoeLayer, Projection, Router, softmax};
 use candle_nn::{Linear, Optimizer, SGD};
 
-use crate::support::{bits, floats, in_child, normal, random_layer};
+use crate::support::{CPU, bits, floats, in_child, normal, random_layer};
 
 /// The gate, gate and up, and down of 4 experts, 300 by 40.
 pub fn variables() -> Result<Vec<Var>> {
@@ -62,6 +62,49 @@ fn threads_may_run_backward_through_one_graph() -> Result<()> {
             });
         }
     });
+    Ok(())
+}
+
+/// The input reaches two of this crate's ops and one of candle's, and the layer runs twice.
+#[test]
+fn the_crates_backward_gives_candles_gradients() -> Result<()> {
+    let mut variables = variables()?;
+    let (layer, xs) = (layer_of(&tensors(&variables))?, Var::from_tensor(&normal(2, &[16, 300])?)?);
+    let loss = layer.forward(&(layer.forward(&xs)? + xs.as_tensor())?)?.sqr()?.sum_all()?;
+    variables.push(xs);
+    let (ours, candles) = (candle_moe_ops::backward(&loss)?, loss.backward()?);
+    for variable in &variables {
+        let [ours, candles] =
+            [&ours, &candles].map(|store| store.get(variable).expect("a gradient"));
+        let energy = |tensor: &Tensor| tensor.sqr()?.sum_all()?.to_scalar::<f32>();
+        assert!(energy(&(ours - candles)?)? < 1e-12 * energy(candles)?);
+    }
+    Ok(())
+}
+
+/// Computes a softmax again in its backward, as activation checkpointing does.
+struct Checkpoint;
+
+impl CustomOp1 for Checkpoint {
+    fn name(&self) -> &'static str {
+        "checkpoint"
+    }
+
+    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
+        Ok((CpuStorage::F32(vec![0.5; 2]), 2.into()))
+    }
+
+    fn bwd(&self, xs: &Tensor, _: &Tensor, grad: &Tensor) -> Result<Option<Tensor>> {
+        let xs = Var::from_tensor(&xs.detach())?;
+        Ok((softmax(&xs, 0)? * grad)?.backward()?.remove(&xs))
+    }
+}
+
+#[test]
+fn a_backward_pass_inside_the_crates_keeps_its_gradients() -> Result<()> {
+    let xs = Var::new(&[0f32, 0.], CPU)?;
+    let store = candle_moe_ops::backward(&xs.apply_op1(Checkpoint)?.get(0)?)?;
+    assert_eq!(floats(store.get(&xs).expect("a gradient"))?, [0.25, -0.25]);
     Ok(())
 }
 

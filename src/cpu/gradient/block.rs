@@ -15,6 +15,8 @@ pub(super) const WIDTH: usize = PIECE;
 pub(super) const HEIGHT: usize = 6;
 /// Rows by which the prefetching of a block's source leads its packing.
 pub(super) const ROWS_AHEAD: usize = 4;
+/// The same for the block itself, on its way from L2.
+const VECTORS_AHEAD: usize = 8;
 
 pub(super) type Tile = [Piece; HEIGHT];
 pub(super) const BLANK_TILE: Tile = [BLANK; HEIGHT];
@@ -78,18 +80,20 @@ impl Block {
     }
 
     /// `tile[i] = Σ left[i * ROW + d * STEP] * row d`, for `height` of `i` and `depth` of `d`.
-    /// `left` has room for [`HEIGHT`] rows, whatever `height` is.
+    /// `left` has room for [`HEIGHT`] rows, whatever `height` is. Meanwhile `width` floats at each
+    /// of `ahead` are prefetched, a strip at a time.
     pub fn multiply<S: Simd, const ROW: usize, const STEP: usize>(
         &self,
         s: S,
         left: &[f32],
         (height, depth, width): (usize, usize, usize),
+        ahead: &[*const u8],
         tile: &mut Tile,
     ) {
         match height {
-            0..=2 => self.tiles::<S, 2, ROW, STEP>(s, left, (depth, width), tile),
-            3..=4 => self.tiles::<S, 4, ROW, STEP>(s, left, (depth, width), tile),
-            _ => self.tiles::<S, HEIGHT, ROW, STEP>(s, left, (depth, width), tile),
+            0..=2 => self.tiles::<S, 2, ROW, STEP>(s, left, (depth, width), ahead, tile),
+            3..=4 => self.tiles::<S, 4, ROW, STEP>(s, left, (depth, width), ahead, tile),
+            _ => self.tiles::<S, HEIGHT, ROW, STEP>(s, left, (depth, width), ahead, tile),
         }
     }
 
@@ -98,6 +102,7 @@ impl Block {
         s: S,
         left: &[f32],
         (depth, width): (usize, usize),
+        ahead: &[*const u8],
         tile: &mut Tile,
     ) {
         assert!(depth > 0 && (H - 1) * ROW + (depth - 1) * STEP < left.len());
@@ -106,9 +111,19 @@ impl Block {
             move || {
                 let across = const { strip_vectors::<S>() };
                 for strip in 0..width.div_ceil(LANES * across) {
+                    for row in ahead {
+                        for v in 0..across {
+                            s.prefetch(row.wrapping_add((strip * across + v) * size_of::<Lanes>()));
+                        }
+                    }
                     let rows = &self.vectors[strip * self.stride..][..depth * across];
                     let (mut sums, mut at) = ([[s.splat(0.0); 2]; H], left.as_ptr());
                     for row in rows.chunks_exact(across) {
+                        for lanes in row {
+                            s.prefetch(
+                                std::ptr::from_ref(lanes).wrapping_add(VECTORS_AHEAD).cast(),
+                            );
+                        }
                         let right = [s.load(&row[0]), s.load(&row[across - 1])];
                         for (i, sums) in sums.iter_mut().enumerate() {
                             // SAFETY: the assertion above.

@@ -13,12 +13,14 @@ use crate::cpu::grouping::Pick;
 use crate::cpu::matmul::{self, Weights};
 use crate::cpu::pool;
 use crate::cpu::simd::{LANES, Lanes, Simd, floats};
-use crate::spec::InputGradientSpec;
+use crate::spec::{InputGradientSpec, Matrices};
 
 /// Floats from one row of gradients to the next, in a tile's copy of them.
 const LEFT_STRIDE: usize = DEPTH + LANES;
 /// Narrower jobs would spend more time on copying gradients than on multiplying them.
 const LEAST_WIDTH: usize = 64;
+/// Rows of the next block that a tile prefetches: all of them, for an expert of 128 pairs.
+const ROWS_PER_TILE: usize = 12;
 const JOBS_PER_THREAD: usize = 2;
 
 /// # Safety
@@ -62,23 +64,31 @@ pub(super) unsafe fn run<S: Simd>(
             left: [Lanes::ZERO; HEIGHT * LEFT_STRIDE / LANES],
             tile: BLANK_TILE,
             spare: BLANK,
+            ahead: Vec::new(),
         };
         for job in jobs {
             let first = job % columns * width;
             let columns = (first, width.min(m.k - first));
-            for same in parts[job / m.k.div_ceil(width)].chunk_by(|a, b| a.expert == b.expert) {
-                for rows in runs(m.n, DEPTH) {
-                    // SAFETY: the rows and columns are the matrix's, and this job alone has those
-                    // columns of the picks' output rows.
-                    unsafe {
-                        worker.pack(s, same[0].expert, rows, columns);
-                        worker.add_products(s, same, rows, columns);
-                    }
+            let experts = parts[job / m.k.div_ceil(width)].chunk_by(|a, b| a.expert == b.expert);
+            let mut blocks =
+                experts.flat_map(|same| runs(m.n, DEPTH).map(move |rows| (same, rows))).peekable();
+            while let Some((same, rows)) = blocks.next() {
+                let next = blocks.peek().map(|(same, rows)| (same[0].expert, *rows));
+                // SAFETY: the rows and columns are the matrix's, and this job alone has those
+                // columns of the picks' output rows.
+                unsafe {
+                    worker.pack(s, same[0].expert, rows, columns);
+                    worker.add_products(s, same, rows, columns, next);
                 }
             }
         }
     });
     Ok(())
+}
+
+#[inline(always)]
+fn dense_row(m: &Matrices, buffers: &[Buffer], expert: usize, row: usize) -> Run {
+    buffers[m.buffer].run(m.offset + expert * m.expert_stride + row * m.row_stride, 1)
 }
 
 struct Worker<'a> {
@@ -89,6 +99,7 @@ struct Worker<'a> {
     left: [Lanes; HEIGHT * LEFT_STRIDE / LANES],
     tile: Tile,
     spare: Piece,
+    ahead: Vec<*const u8>,
 }
 
 impl Worker<'_> {
@@ -117,11 +128,10 @@ impl Worker<'_> {
             }
             return;
         }
-        let start = m.offset + expert * m.expert_stride + top * m.row_stride + first;
         s.run(
             #[inline(always)]
             || {
-                let source = |row: usize| buffers[m.buffer].run(start + row * m.row_stride, 1);
+                let source = |row: usize| dense_row(m, buffers, expert, top + row).skip(first);
                 for row in 0..depth {
                     source(row + ROWS_AHEAD).prefetch(s, width);
                     // SAFETY: the caller's promise.
@@ -137,6 +147,8 @@ impl Worker<'_> {
         self.out.run((pick.token * inputs + pick.slot % inputs) * k, 1)
     }
 
+    /// `next` is the expert and the rows that will be packed next. Dense ones are prefetched.
+    ///
     /// # Safety
     /// The block holds those rows and columns of the expert that `picks` share, and no other thread
     /// uses those columns of their output rows.
@@ -146,8 +158,14 @@ impl Worker<'_> {
         picks: &[Pick],
         (top, depth): (usize, usize),
         (first, width): (usize, usize),
+        next: Option<(usize, (usize, usize))>,
     ) {
         let (spec, buffers) = (self.spec, self.buffers);
+        let next = next.filter(|_| spec.weights.format.dtype().is_some());
+        let mut next = next.into_iter().flat_map(|(expert, (top, depth))| {
+            (top..top + depth)
+                .map(move |row| dense_row(&spec.weights, buffers, expert, row).skip(first))
+        });
         // SAFETY: the scale has an entry for each expert.
         let scale = unsafe { scale_of(buffers, spec.weights.scale.as_ref(), picks[0].expert) };
         s.run(
@@ -160,14 +178,22 @@ impl Worker<'_> {
                             read(s, row_for(buffers, &spec.grads, pick), (top, depth), 0.0, left)
                         };
                     }
+                    self.ahead.clear();
                     for pick in few {
-                        self.out_row(pick).skip(first).prefetch(s, width);
+                        self.ahead.push(self.out_row(pick).skip(first).address());
                     }
                     for pick in picks.iter().skip((index + 1) * HEIGHT).take(HEIGHT) {
-                        row_for(buffers, &spec.grads, pick).skip(top).prefetch(s, depth);
+                        self.ahead.push(row_for(buffers, &spec.grads, pick).skip(top).address());
                     }
+                    self.ahead.extend(next.by_ref().take(ROWS_PER_TILE).map(Run::address));
                     let (left, sizes) = (floats(&self.left), (few.len(), depth, width));
-                    self.block.multiply::<S, LEFT_STRIDE, 1>(s, left, sizes, &mut self.tile);
+                    self.block.multiply::<S, LEFT_STRIDE, 1>(
+                        s,
+                        left,
+                        sizes,
+                        &self.ahead,
+                        &mut self.tile,
+                    );
                     for (pick, terms) in few.iter().zip(&self.tile) {
                         let out = self.out_row(pick);
                         // SAFETY: the caller's promise.

@@ -3,6 +3,8 @@
 //! A job owns a rectangle of one expert's matrix and goes through its pairs in order, a block at a
 //! time. Most experts have one block, and their results go straight to the output.
 
+use std::array::from_fn;
+
 use candle_core::Result;
 
 use super::block::{BLANK_TILE, Block, DEPTH, HEIGHT, ROWS_AHEAD, Tile, WIDTH};
@@ -19,6 +21,7 @@ const ROWS: usize = 512;
 const LEFT_STRIDE: usize = ROWS + LANES;
 /// Below this many multiplications and outputs, waking the pool costs more than it saves.
 const PARALLEL_WORK: usize = 1 << 17;
+const JOBS_PER_THREAD: usize = 4;
 
 /// # Safety
 /// `buffers` are the live storages of `spec`. `out` is writable, of the spec's size, which is not
@@ -33,7 +36,11 @@ pub(super) unsafe fn run<S: Simd>(
     // SAFETY: the caller's promise.
     let picks = unsafe { picks(&spec.pairs, buffers) }?;
     let depth = picks.chunk_by(|a, b| a.expert == b.expert).map(<[_]>::len).max().unwrap_or(0);
-    let (across, down) = (k.div_ceil(WIDTH), n.div_ceil(ROWS));
+    // Whole rows where there are enough: their gradients are then copied once, and no two threads
+    // wait for the same fresh page of the output.
+    let down = n.div_ceil(ROWS);
+    let span = if experts * down >= JOBS_PER_THREAD * pool::threads() { k } else { WIDTH };
+    let across = k.div_ceil(span);
     let parallel = (picks.len() + experts).saturating_mul(n * k) >= PARALLEL_WORK;
     pool::run(experts * down * across, parallel, &|jobs| {
         let mut worker = Worker {
@@ -47,13 +54,24 @@ pub(super) unsafe fn run<S: Simd>(
         };
         for job in jobs {
             let (expert, top, first) =
-                (job / across / down, job / across % down * ROWS, job % across * WIDTH);
-            let (rows, columns) = ((top, ROWS.min(n - top)), (first, WIDTH.min(k - first)));
+                (job / across / down, job / across % down * ROWS, job % across * span);
             let mine = &picks[picks.partition_point(|pick| pick.expert < expert)..];
             let mine = &mine[..mine.partition_point(|pick| pick.expert == expert)];
-            let corner = out.run((expert * n + top) * k + first, 1);
-            // SAFETY: the rectangle lies within the output, and this job alone has it.
-            unsafe { worker.rectangle(s, mine, rows, columns, corner) };
+            for (column, width) in runs(span.min(k - first), WIDTH) {
+                let (rows, columns) = ((top, ROWS.min(n - top)), (first + column, width));
+                let corner = out.run((expert * n + top) * k + first + column, 1);
+                // SAFETY: the rectangle lies within the output, and this job alone has it.
+                unsafe {
+                    worker.rectangle(
+                        s,
+                        mine,
+                        rows,
+                        columns,
+                        corner,
+                        column > 0 && mine.len() <= DEPTH,
+                    )
+                };
+            }
         }
     });
     Ok(())
@@ -72,6 +90,7 @@ struct Worker<'a> {
 
 impl Worker<'_> {
     /// Writes those rows and columns, which start at `corner`, for the expert that `picks` share.
+    /// With `has_left`, the last call left these rows' gradients for all of `picks`.
     ///
     /// # Safety
     /// The matrix has those rows and columns, and no other thread uses them.
@@ -82,6 +101,7 @@ impl Worker<'_> {
         (top, height): (usize, usize),
         (first, width): (usize, usize),
         corner: Run,
+        has_left: bool,
     ) {
         let (spec, buffers) = (self.spec, self.buffers);
         let Some(pick) = picks.first() else {
@@ -99,20 +119,38 @@ impl Worker<'_> {
                         self.left.chunks_mut(LEFT_STRIDE / LANES).take(depth).enumerate()
                     {
                         if let Some(ahead) = picks.get(start + index + ROWS_AHEAD) {
-                            row_for(buffers, &spec.grads, ahead).skip(top).prefetch(s, height);
+                            if !has_left {
+                                row_for(buffers, &spec.grads, ahead).skip(top).prefetch(s, height);
+                            }
                             row_for(buffers, &spec.xs, ahead).skip(first).prefetch(s, width);
                         }
                         let pick = &picks[start + index];
                         let xs = row_for(buffers, &spec.xs, pick).skip(first);
                         // SAFETY: a pick has a gradient for each row, and an input for each column.
                         unsafe {
-                            read(s, row_for(buffers, &spec.grads, pick), (top, height), 0.0, left);
+                            if !has_left {
+                                read(
+                                    s,
+                                    row_for(buffers, &spec.grads, pick),
+                                    (top, height),
+                                    0.0,
+                                    left,
+                                );
+                            }
                             self.block.pack_row(s, index, (xs, width), &mut self.spare);
                         }
                     }
                     for (row, count) in runs(height, HEIGHT) {
                         let (left, sizes) = (&floats(&self.left)[row..], (count, depth, width));
-                        self.block.multiply::<S, 1, LEFT_STRIDE>(s, left, sizes, &mut self.tile);
+                        let ahead: [_; HEIGHT] =
+                            from_fn(|i| corner.skip((row + i) * spec.k).address());
+                        self.block.multiply::<S, 1, LEFT_STRIDE>(
+                            s,
+                            left,
+                            sizes,
+                            &ahead[..count],
+                            &mut self.tile,
+                        );
                         for (row, terms) in (row..row + count).zip(&mut self.tile) {
                             if start > 0 {
                                 for (term, sum) in terms.iter_mut().zip(&self.sums[row]) {

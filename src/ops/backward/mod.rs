@@ -3,6 +3,7 @@
 //! Each op is one node, whose backward works on detached tensors. candle allocates and adds twice
 //! the size of every gradient that passes through its graph, so the fewer do, the better.
 
+pub(crate) mod direct;
 pub(super) mod experts;
 pub(super) mod linear;
 pub(super) mod node;

@@ -14,7 +14,7 @@ use candle_core::{
     Storage, Tensor, TensorId, bail,
 };
 
-use super::reshaped;
+use super::{direct, reshaped};
 use crate::ops::call::Call;
 use crate::ops::copy;
 
@@ -168,8 +168,8 @@ impl CustomOp1 for Link {
         metal_fwd(MetalStorage, Layout) -> Metal(MetalStorage);
     }
 
-    fn bwd(&self, _: &Tensor, result: &Tensor, grad: &Tensor) -> Result<Option<Tensor>> {
-        self.node.gradient(self.index, result, grad).map(Some)
+    fn bwd(&self, input: &Tensor, result: &Tensor, grad: &Tensor) -> Result<Option<Tensor>> {
+        direct::divert(result, input, self.node.gradient(self.index, result, grad)?)
     }
 }
 
@@ -186,11 +186,12 @@ impl CustomOp2 for Link {
 
     fn bwd(
         &self,
-        _: &Tensor,
+        input: &Tensor,
         next: &Tensor,
         result: &Tensor,
         grad: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>)> {
-        Ok((Some(self.node.gradient(self.index, result, grad)?), Some(next.detach())))
+        let gradient = self.node.gradient(self.index, result, grad)?;
+        Ok((direct::divert(result, input, gradient)?, Some(next.detach())))
     }
 }

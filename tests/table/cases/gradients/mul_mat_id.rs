@@ -251,9 +251,12 @@ fn product_at_the_edges_of_tiles(backend: &Backend) -> Result<()> {
 
 fn product_of_many_tokens(backend: &Backend) -> Result<()> {
     let mut random = Random::new(4);
-    for (dims, tokens, slots) in
-        [((8, 300, 520), 300, 4), ((2, 24, 40), 20_000, 2), ((300, 20, 36), 2000, 8)]
-    {
+    for (dims, tokens, slots) in [
+        ((8, 300, 520), 300, 4),
+        ((9, 12, 270), 700, 4),
+        ((2, 24, 40), 20_000, 2),
+        ((300, 20, 36), 2000, 8),
+    ] {
         Product::dense(dims, false, random.ids(&[tokens, slots], dims.0, U32)?, 1)?
             .check_sums(backend)?;
     }
