@@ -20,3 +20,8 @@ FN Element to_element(Real value) { return (u64)__double_as_longlong(value); }
 
 FN Element get(const u32* words, u32 i) { return (u64)words[2 * i + 1] << 32 | words[2 * i]; }
 FN void put(u32* words, u32 i, Element bits) { words[2 * i] = (u32)bits, words[2 * i + 1] = (u32)(bits >> 32); }
+
+FN uint4 pack(const Real* values) {
+    const Element low = to_element(values[0]), high = to_element(values[1]);
+    return make_uint4((u32)low, (u32)(low >> 32), (u32)high, (u32)(high >> 32));
+}

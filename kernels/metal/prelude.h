@@ -1,4 +1,5 @@
-// The Metal spelling of what shared device code uses. cuda/prelude.h documents each name.
+// The Metal spelling of what shared device code uses. cuda/prelude.h and cuda/prelude_ptx.h document
+// each name.
 
 #include <metal_stdlib>
 
@@ -94,3 +95,9 @@ FN float sqrt32(float x) { return precise::sqrt(x); }
 FN float tanh32(float x) { return precise::tanh(x > 10.0f ? 10.0f : x < -10.0f ? -10.0f : x); }
 
 FN float mul_rounded(float a, float b) { return fma(a, b, 0.0f); }
+
+FN float quick_exp2(float x) { return precise::exp2(x); }
+FN float quick_inverse(float x) { return 1.0f / x; }
+
+FN u32 pack_f16(float low, float high) { return (u32)float_to_f16(low) | (u32)float_to_f16(high) << 16; }
+FN u32 pack_bf16(float low, float high) { return (u32)float_to_bf16(low) | (u32)float_to_bf16(high) << 16; }

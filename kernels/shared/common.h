@@ -34,6 +34,9 @@ FN float infinity() { return bits_to_float(0x7f800000u); }
 FN float not_a_number() { return bits_to_float(0x7fc00000u); }
 FN float bf16_to_float(u16 bits) { return bits_to_float((u32)bits << 16); }
 
+// Within 6e-6 for results above 1e-37; smaller ones may be zero.
+FN float quick_exp(float x) { return quick_exp2(x * 1.4426950409f); }
+
 // Every lane gets the same bits.
 template <class T> FN T warp_sum(T value) {
     UNROLL for (u32 mask = WARP / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);

@@ -4,10 +4,9 @@
 // one twice, the second time from shared memory as far as that reaches. `softmax_partial` and
 // `softmax_finish` are those two passes as launches of their own, with several blocks to a row.
 
-// Vectors that a thread has in registers at once.
-enum : u32 { HELD = 4 };
-// The same in a sweep, where four vectors of 16-bit entries would spill.
-enum : u32 { SWEPT = sizeof(Element) == 2 ? 3 : 4 };
+// Vectors that a thread has in registers at once: in a warp's team, in a block's, and in a sweep.
+// More would spill.
+enum : u32 { WARP_HELD = 4, BLOCK_HELD = sizeof(Element) == 4 ? 8 : 4, SWEPT = sizeof(Element) == 2 ? 3 : 4 };
 
 struct Team {
     u64 row;
@@ -39,75 +38,92 @@ template <bool IS_MAX> FN Real across_lanes(Real value, u32 lanes) {
     return value;
 }
 
-// The maximum or the sum over a team, the same in each member. Each may be taken once in a kernel:
-// the two have their own slots at the start of shared memory, one for each warp and row.
-template <bool IS_MAX, bool WHOLE_BLOCK> FN Real across_team(Thread t, Team team, Real value) {
-    value = across_lanes<IS_MAX>(value, team.lanes);
-    if (!WHOLE_BLOCK) return value;
-    if (team.lanes == 1) {
-        SHARED Real* slots = (SHARED Real*)t.shared + (IS_MAX ? 0 : t.threads);
-        slots[t.index] = value;
-        block_barrier();
-        value = slots[t.lane];
-        for (u32 warp = 1; warp < t.warps; warp++) value = combine<IS_MAX>(value, slots[warp * WARP + t.lane]);
-        return value;
-    }
-    SHARED Real* slots = (SHARED Real*)t.shared + (IS_MAX ? 0 : (u32)WARP);
-    if (t.lane == 0) slots[t.warp] = value;
-    block_barrier();
-    return across_lanes<IS_MAX>(t.lane < t.warps ? slots[t.lane] : IS_MAX ? (Real)-infinity() : (Real)0, WARP);
-}
-
-template <bool WHOLE_BLOCK>
-FN void softmax_held(CONSTANT SoftmaxArgs& args, Thread t, const DEVICE u8* xs, const DEVICE u8* mask,
-                     const DEVICE u8* slopes, const DEVICE u8* sinks, DEVICE u8* out) {
-    const Team team = join_team(args, t);
-    const Row row = open_row(args, team.row, xs, mask, slopes);
-    const u32 len = team.live ? (u32)args.len : 0, start = team.member * VECTOR, stride = args.team * VECTOR;
-
-    uint4 vectors[HELD];
-    UNROLL for (u32 v = 0; v < HELD; v++) {
-        vectors[v] = start + v * stride < len ? read_vector(args, row, start + v * stride) : make_uint4(0, 0, 0, 0);
-    }
-    Real values[HELD][VECTOR], top = -infinity();
-    UNROLL for (u32 v = 0; v < HELD; v++) {
-        if (start + v * stride >= len) continue;
-        to_logits(args, row, start + v * stride, vectors[v], values[v]);
-        UNROLL for (u32 i = 0; i < VECTOR; i++) top = real_max(top, values[v][i]);
-    }
-    const Real sink = sink_of(args, sinks, team.row);
-    top = across_team<true, WHOLE_BLOCK>(t, team, real_max(top, sink));
-
-    const bool is_log = args.flags & FLAG_LOG;
-    Real sum = 0;
-    UNROLL for (u32 v = 0; v < HELD; v++) {
-        if (start + v * stride >= len) continue;
-        UNROLL for (u32 i = 0; i < VECTOR; i++) {
-            const Real share = weight(values[v][i], top);
-            sum += share;
-            values[v][i] = is_log ? values[v][i] - top : share;
-        }
-    }
-    const Real last = normaliser(args, top, across_team<false, WHOLE_BLOCK>(t, team, sum) + weight(sink, top));
-    const Real factor = is_log ? 1 : last, term = is_log ? last : 0;
-
-    DEVICE Element* results = (DEVICE Element*)out + row_start(args.out, team.row);
-    UNROLL for (u32 v = 0; v < HELD; v++) {
-        if (start + v * stride >= len) continue;
-        UNROLL for (u32 i = 0; i < VECTOR; i++) values[v][i] = values[v][i] * factor + term;
-        write_vector(args, results, start + v * stride, values[v]);
-    }
-}
-
 // The largest of some logits, and the sum of their weights against it.
-struct Mass {
+struct alignas(2 * sizeof(Real)) Mass {
     Real top, sum;
 };
 
-FN Mass team_mass(Thread t, Team team, Mass own, Real sink) {
-    const Real top = across_team<true, true>(t, team, real_max(own.top, sink));
-    const Mass all = {top, across_team<false, true>(t, team, own.sum * weight(own.top, top)) + weight(sink, top)};
+// The mass of a row and its sink, from `count` masses that the lanes of a team in one warp share out.
+template <class Masses> FN Mass join_masses(Masses masses, u32 count, u32 lane, u32 lanes, Real sink) {
+    Mass all = {sink, 0};
+    NO_UNROLL for (u32 i = lane; i < count; i += WARP) all.top = real_max(all.top, masses[i].top);
+    all.top = across_lanes<true>(all.top, lanes);
+    NO_UNROLL for (u32 i = lane; i < count; i += WARP) all.sum += masses[i].sum * weight(masses[i].top, all.top);
+    all.sum = across_lanes<false>(all.sum, lanes) + weight(sink, all.top);
     return all;
+}
+
+enum : u32 { IN_WARP, IN_BLOCK };
+
+// The row's mass, from that of each warp's members. They meet at the start of shared memory, once
+// in a kernel.
+template <u32 REACH> FN Mass team_mass(Thread t, Team team, Mass own, Real sink) {
+    if (REACH == IN_WARP) {
+        own.sum += weight(sink, own.top);
+        return own;
+    }
+    SHARED Mass* masses = (SHARED Mass*)t.shared;
+    if (team.lanes == 1) masses[t.index] = own;
+    else if (t.lane == 0) masses[t.warp] = own;
+    block_barrier();
+    return join_masses(masses, team.lanes == 1 ? t.threads : t.warps, t.lane, team.lanes, sink);
+}
+
+// The same from each thread's mass.
+FN Mass block_mass(Thread t, Team team, Mass own, Real sink) {
+    const Real top = across_lanes<true>(own.top, team.lanes);
+    const Mass warp = {top, across_lanes<false>(own.sum * weight(own.top, top), team.lanes)};
+    return team_mass<IN_BLOCK>(t, team, warp, sink);
+}
+
+// Weights are first taken against the warp's top, so that the team meets only once.
+//
+// A `BARE` softmax has no option but the logarithm and the policy, and rows of whole, aligned vectors.
+// It sums in the same order, in fewer registers.
+template <u32 REACH, u32 HELD, bool BARE>
+FN void softmax_held(CONSTANT SoftmaxArgs& args, Thread t, const DEVICE u8* xs, const DEVICE u8* mask,
+                     const DEVICE u8* slopes, const DEVICE u8* sinks, DEVICE u8* out) {
+    const Team team = join_team(args, t);
+    Row row = {(const DEVICE Element*)xs + row_start(args.xs, team.row)};
+    if (!BARE) row = open_row(args, team.row, xs, mask, slopes);
+    const u32 end = team.live ? (u32)args.len : 0, start = team.member * VECTOR, stride = args.team * VECTOR;
+
+    uint4 vectors[HELD];
+    UNROLL for (u32 v = 0; v < HELD; v++) {
+        const u32 first = start + v * stride;
+        vectors[v] = first >= end ? make_uint4(0, 0, 0, 0) : BARE ? load16((const DEVICE u8*)(row.xs + first)) : read_vector(args, row, first);
+    }
+    Real values[HELD][VECTOR];
+    Mass own = {BARE ? (Real)-infinity() : sink_of(args, sinks, team.row), 0};
+    const Real sink = own.top;
+    UNROLL for (u32 v = 0; v < HELD; v++) {
+        if (start + v * stride >= end) continue;
+        to_logits<BARE>(args, row, start + v * stride, vectors[v], values[v]);
+        UNROLL for (u32 i = 0; i < VECTOR; i++) own.top = real_max(own.top, values[v][i]);
+    }
+    own.top = across_lanes<true>(own.top, team.lanes);
+
+    const bool is_log = args.flags & FLAG_LOG;
+    UNROLL for (u32 v = 0; v < HELD; v++) {
+        if (start + v * stride >= end) continue;
+        UNROLL for (u32 i = 0; i < VECTOR; i++) {
+            const Real share = weight(values[v][i], own.top);
+            own.sum += share;
+            values[v][i] = is_log ? values[v][i] : share;
+        }
+    }
+    own.sum = across_lanes<false>(own.sum, team.lanes);
+    const Mass all = team_mass<REACH>(t, team, own, sink);
+    const Real last = normaliser(args, all.top, all.sum);
+    const Real shift = is_log ? all.top : 0, factor = is_log ? 1 : last * weight(own.top, all.top), term = is_log ? last : 0;
+
+    DEVICE Element* results = (DEVICE Element*)out + row_start(args.out, team.row);
+    UNROLL for (u32 v = 0; v < HELD; v++) {
+        if (start + v * stride >= end) continue;
+        UNROLL for (u32 i = 0; i < VECTOR; i++) values[v][i] = (values[v][i] - shift) * factor + term;
+        if (BARE) store16((DEVICE u8*)(results + start + v * stride), pack(values[v]));
+        else write_vector(args, results, start + v * stride, values[v]);
+    }
 }
 
 // One thread's entries in its block's part of a row. A stashed vector is read back by its writer.
@@ -135,7 +151,7 @@ FN Mass weigh_sweep(CONSTANT SoftmaxArgs& args, Row row, Sweep sweep) {
             if (first >= sweep.end) continue;
             if (first / VECTOR < args.stashed) sweep.stash[first / VECTOR] = vectors[v];
             Real logits[VECTOR], top = mass.top, sum = 0;
-            to_logits(args, row, first, vectors[v], logits);
+            to_logits<false>(args, row, first, vectors[v], logits);
             UNROLL for (u32 i = 0; i < VECTOR; i++) top = real_max(top, logits[i]);
             UNROLL for (u32 i = 0; i < VECTOR; i++) sum += weight(logits[i], top);
             mass.sum = mass.sum * weight(mass.top, top) + sum;
@@ -159,7 +175,7 @@ FN void write_sweep(CONSTANT SoftmaxArgs& args, Row row, Sweep sweep, Mass mass,
             const u64 first = step + v * sweep.stride;
             if (first >= sweep.end) continue;
             Real values[VECTOR];
-            to_logits(args, row, first, vectors[v], values);
+            to_logits<false>(args, row, first, vectors[v], values);
             UNROLL for (u32 i = 0; i < VECTOR; i++) {
                 values[i] = args.flags & FLAG_LOG ? values[i] - mass.top + last : weight(values[i], mass.top) * last;
             }
@@ -171,16 +187,18 @@ FN void write_sweep(CONSTANT SoftmaxArgs& args, Row row, Sweep sweep, Mass mass,
 // `out` may be the buffer of `xs`: a thread writes only entries that it alone reads.
 #define SOFTMAX_INPUTS IN(1, u8, xs), IN(2, u8, mask), IN(3, u8, slopes), IN(4, u8, sinks)
 
-KERNEL(softmax_warp, 128, sizeof(Real) == 4 ? 8 : 4, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, u8, out)) {
-    softmax_held<false>(args, THIS_THREAD, xs, mask, slopes, sinks, out);
-}
+#define HELD_KERNEL(name, threads, blocks, REACH, HELD, BARE)                            \
+    KERNEL(name, threads, blocks, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, u8, out)) {        \
+        softmax_held<REACH, HELD, BARE>(args, THIS_THREAD, xs, mask, slopes, sinks, out); \
+    }
+
+HELD_KERNEL(softmax_warp, 128, sizeof(Real) == 4 ? 6 : 4, IN_WARP, WARP_HELD, false)
+HELD_KERNEL(softmax_warp_bare, 128, 8, IN_WARP, WARP_HELD, true)
+HELD_KERNEL(softmax_block, 512, 1, IN_BLOCK, BLOCK_HELD, false)
+HELD_KERNEL(softmax_block_bare, 512, 2, IN_BLOCK, BLOCK_HELD, true)
 
 // F64 takes twice the registers, so its blocks are half the size.
 #define MOST_THREADS (4096 / sizeof(Real))
-
-KERNEL(softmax_block, MOST_THREADS, 1, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, u8, out)) {
-    softmax_held<true>(args, THIS_THREAD, xs, mask, slopes, sinks, out);
-}
 
 KERNEL(softmax_sweep, MOST_THREADS, 1, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, u8, out)) {
     const Thread t = THIS_THREAD;
@@ -188,7 +206,7 @@ KERNEL(softmax_sweep, MOST_THREADS, 1, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, u8, o
     const Row row = open_row(args, team.row, xs, mask, slopes);
     const Sweep sweep = open_sweep(args, t, team);
     const Mass own = weigh_sweep(args, row, sweep);
-    const Mass mass = team_mass(t, team, own, sink_of(args, sinks, team.row));
+    const Mass mass = block_mass(t, team, own, sink_of(args, sinks, team.row));
     write_sweep(args, row, sweep, mass, (DEVICE Element*)out + row_start(args.out, team.row));
 }
 
@@ -197,7 +215,7 @@ KERNEL(softmax_partial, MOST_THREADS, 1, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, Rea
     const Thread t = THIS_THREAD;
     const Team team = join_team(args, t);
     const Mass own = weigh_sweep(args, open_row(args, team.row, xs, mask, slopes), open_sweep(args, t, team));
-    const Mass mass = team_mass(t, team, own, -infinity());
+    const Mass mass = block_mass(t, team, own, -infinity());
     if (team.live && team.member == 0) {
         DEVICE Real* part = masses + (team.row * args.parts + t.block_y) * 2;
         part[0] = mass.top, part[1] = mass.sum;
@@ -211,7 +229,7 @@ KERNEL(softmax_finish, MOST_THREADS, 1, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, u8, 
     Mass own = {-infinity(), 0};
     for (u32 part = team.member; part < args.parts; part += args.team) own.top = real_max(own.top, parts[2 * part]);
     for (u32 part = team.member; part < args.parts; part += args.team) own.sum += parts[2 * part + 1] * weight(parts[2 * part], own.top);
-    const Mass mass = team_mass(t, team, own, sink_of(args, sinks, team.row));
+    const Mass mass = block_mass(t, team, own, sink_of(args, sinks, team.row));
     write_sweep(args, open_row(args, team.row, xs, mask, slopes), open_sweep(args, t, team), mass,
                 (DEVICE Element*)out + row_start(args.out, team.row));
 }

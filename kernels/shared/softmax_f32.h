@@ -5,7 +5,7 @@ typedef float Real;
 
 FN Real real_max(Real a, Real b) { return max32(a, b); }
 FN Real real_min(Real a, Real b) { return min32(a, b); }
-FN Real real_exp(Real x) { return exp32(x); }
+FN Real real_exp(Real x) { return quick_exp(x); }
 FN Real real_log(Real x) { return log32(x); }
 FN Real real_tanh(Real x) { return tanh32(x); }
 FN Real real_product(Real a, Real b) { return mul_rounded(a, b); }
@@ -34,4 +34,14 @@ FN Element get(const PRIVATE u32* words, u32 i) {
 }
 FN void put(PRIVATE u32* words, u32 i, Element bits) {
     words[i * sizeof(Element) / 4] |= (u32)bits << i * sizeof(Element) % 4 * 8;
+}
+
+FN uint4 pack(const PRIVATE Real* values) {
+#if VARIANT_f32
+    return make_uint4(to_element(values[0]), to_element(values[1]), to_element(values[2]), to_element(values[3]));
+#else
+    u32 words[4];
+    UNROLL for (u32 i = 0; i < 4; i++) words[i] = JOIN(pack_, VARIANT)(values[2 * i], values[2 * i + 1]);
+    return make_uint4(words[0], words[1], words[2], words[3]);
+#endif
 }

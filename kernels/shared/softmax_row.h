@@ -93,16 +93,16 @@ FN void adjust(CONSTANT SoftmaxArgs& args, Row row, u64 first, PRIVATE Real* val
 }
 
 // An excluded entry gives -inf, and a NaN gives +inf, which it is to behave like.
-FN void to_logits(CONSTANT SoftmaxArgs& args, Row row, u64 first, uint4 vector, PRIVATE Real* logits) {
+template <bool BARE> FN void to_logits(CONSTANT SoftmaxArgs& args, Row row, u64 first, uint4 vector, PRIVATE Real* logits) {
     unpack(vector, logits);
-    if (args.flags & FLAG_ADJUSTED) adjust(args, row, first, logits);
+    if (!BARE && (args.flags & FLAG_ADJUSTED)) adjust(args, row, first, logits);
     UNROLL for (u32 i = 0; i < VECTOR; i++) logits[i] = real_min(logits[i], infinity());
 }
 
 // exp(logit - top) for a logit of at most `top`. With a top of +inf, it counts the logits at +inf.
 FN Real weight(Real logit, Real top) {
     const Real base = top == -infinity() ? 0 : top;
-    return real_exp(logit == base ? 0 : logit - base);
+    return real_exp(real_min(logit - base, 0));
 }
 
 // The row's sink as a logit.
@@ -122,9 +122,7 @@ FN Real normaliser(CONSTANT SoftmaxArgs& args, Real top, Real sum) {
 // `out` is the row's first result.
 FN void write_vector(CONSTANT SoftmaxArgs& args, DEVICE Element* out, u64 first, const PRIVATE Real* values) {
     if ((args.flags & FLAG_WIDE_OUT) && first + VECTOR <= args.len) {
-        u32 words[4] = {0, 0, 0, 0};
-        UNROLL for (u32 i = 0; i < VECTOR; i++) put(words, i, to_element(values[i]));
-        store16((DEVICE u8*)(out + first), make_uint4(words[0], words[1], words[2], words[3]));
+        store16((DEVICE u8*)(out + first), pack(values));
     } else {
         const u32 count = (u32)lesser(args.len - first, (u64)VECTOR);
         DEVICE Element* entry = out + first * args.out.step;

@@ -30,7 +30,8 @@ pub struct Family {
 const BOTH: &[Dialect] = &[Dialect::Cuda, Dialect::Metal];
 
 /// What comes before every family's own files.
-const PRELUDE: &[&str] = &["cuda/prelude.h", "metal/prelude.h", "shared/common.h"];
+const PRELUDE: &[&str] =
+    &["cuda/prelude.h", "cuda/prelude_ptx.h", "metal/prelude.h", "shared/common.h"];
 
 /// Softmax, by element type.
 pub static SOFTMAX: Family = Family {
@@ -65,7 +66,7 @@ pub static MATVEC: Family = Family {
     dialects: BOTH,
 };
 
-/// Grouping by expert, plain tiles and the weighted sum.
+/// Grouping by expert, tiles without matrix instructions, and the weighted sum.
 pub static TILES: Family = Family {
     name: "tiles",
     files: &[
@@ -75,6 +76,8 @@ pub static TILES: Family = Family {
         TILE,
         FLOAT_TILE,
         "shared/matmul/plain_tile.h",
+        "shared/matmul/narrow_tile.h",
+        "shared/matmul/sum.h",
     ],
     variants: &["all"],
     dialects: BOTH,

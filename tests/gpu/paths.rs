@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_moe_ops::hooks::plan::Target;
-use candle_moe_ops::{GroupScore, NonFinite, Router, Scoring, Softmax};
+use candle_moe_ops::{GroupScore, NonFinite, Router, Scoring, Softmax, softmax};
 use libtest_mimic::Trial;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
@@ -39,6 +39,7 @@ fn softmax_sweeps(target: Target) -> Result<()> {
         ([3, 17_001], 1, DType::F32, "softmax_sweep"),
         ([2, 70_000], 1, DType::F32, "softmax_sweep"),
         ([2, 40_008], 1, DType::BF16, "softmax_sweep"),
+        ([500, 45], 0, DType::F32, "softmax_block"),
         ([700, 45], 0, DType::F32, "softmax_sweep"),
         ([9000, 9], 0, DType::F32, "softmax_partial"),
         ([1, 150_001], 1, DType::BF16, "softmax_partial"),
@@ -57,6 +58,25 @@ fn softmax_sweeps(target: Target) -> Result<()> {
             let overwritten = xs.force_contiguous()?;
             Emulator::new(target).scoped(|| op.apply_in_place(&overwritten, dim))?;
             ensure!(values(&overwritten)? == values(&ys)?, "{dims:?}: in place differs");
+        }
+    }
+    Ok(())
+}
+
+/// The bare kernels give the bits of the general ones, which rows that start off 16 bytes get.
+fn bare_softmax(target: Target) -> Result<()> {
+    for (len, kernel) in [(104, "softmax_warp"), (5000, "softmax_block")] {
+        for (dtype, bound) in [(DType::F32, 2e-5), (DType::BF16, 4e-3)] {
+            let shifted = random(&[3, len + 1], 4)?.to_dtype(dtype)?.narrow(1, 1, len)?;
+            let mut results = Vec::new();
+            for (xs, suffix) in [(shifted.force_contiguous()?, "_bare"), (shifted, "")] {
+                let name = &plan_of(target, || softmax(&xs, 1))?.launches[0].kernel.name;
+                ensure!(*name == format!("{kernel}{suffix}"), "{len} entries run {name}");
+                let ys = Emulator::new(target).scoped(|| softmax(&xs, 1))?;
+                agree(&ys, &softmax(&xs, 1)?, bound)?;
+                results.push(values(&ys)?);
+            }
+            ensure!(results[0] == results[1], "{len} entries in {dtype:?} differ");
         }
     }
     Ok(())
@@ -97,6 +117,7 @@ pub fn trials() -> Vec<Trial> {
             trials.push(crate::emulated(format!("paths::{device}::{name}"), move || test(target)));
         };
         add("softmax_sweeps", softmax_sweeps);
+        add("bare_softmax", bare_softmax);
         add("router_in_device_memory", router_in_device_memory);
         add("doubles_round_to_nearest_even", doubles_round_to_nearest_even);
     }

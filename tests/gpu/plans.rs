@@ -77,10 +77,11 @@ fn softmax_kernel_follows_the_row() -> Result<()> {
     for (dims, dim, expected) in [
         ([1 << 20, 128], 1, &["softmax_warp"][..]),
         ([1 << 15, 4096], 1, &["softmax_block"]),
-        ([4096, 32_768], 1, &["softmax_block"]),
+        ([4096, 16_384], 1, &["softmax_block"]),
         ([1024, 131_072], 1, &["softmax_sweep"]),
         ([1, 131_072], 1, split),
-        ([512, 1 << 16], 0, &["softmax_sweep"]),
+        ([512, 1 << 16], 0, &["softmax_block"]),
+        ([1024, 1 << 16], 0, &["softmax_sweep"]),
         ([1 << 20, 64], 0, split),
     ] {
         let plan = softmax_plan(Target::H100, &dims, dim, BF16)?;

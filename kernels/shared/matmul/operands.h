@@ -54,12 +54,14 @@ struct Picks {
     u32 slots, first_id, experts, unused;
 };
 
-// `picks.experts` for an id that is out of range; 0 if there are no ids.
+// `picks.experts` for an id that is out of range.
+FN u32 local_expert(CONSTANT Picks& picks, i64 id) { return u32(lesser(u64(id) - picks.first_id, u64(picks.experts))); }
+
+// The same for one slot; 0 if there are no ids.
 FN u32 picked_expert(CONSTANT Picks& picks, const DEVICE u8* ids, u32 token, u32 slot) {
     if (picks.ids.dtype == DTYPE_NONE) return 0;
     const u64 index = row_start(picks.ids, picks.first_token + token) + slot * picks.ids.step;
-    const u64 expert = u64(load_id(ids, picks.ids.dtype, index)) - picks.first_id;
-    return u32(lesser(expert, u64(picks.experts)));
+    return local_expert(picks, load_id(ids, picks.ids.dtype, index));
 }
 
 // 1 if there are no weights.
@@ -127,50 +129,60 @@ FN Floats<8> load_eight(const DEVICE u8* buffer, u32 dtype, u64 start, u64 step,
 
 template <int R> struct DenseBlock { Floats<8> rows[R]; };
 
-// Columns `column..column + 8` of `R` dense rows; `column` is less than k. Aligned rows are all
+// Columns `column..column + 8` of `R` aligned dense rows; `column` is less than k. All are
 // requested before any is used.
 template <int R>
-FN DenseBlock<R> load_dense(CONSTANT DeviceMatrices& m, MatrixData data, u32 expert, u32 row, u32 column) {
+FN DenseBlock<R> load_aligned(CONSTANT DeviceMatrices& m, MatrixData data, u32 expert, u32 row, u32 column) {
     DenseBlock<R> block;
-    if (m.aligned && m.format == F32) {
+    if (m.format == F32) {
         UNROLL for (int r = 0; r < R; r++) {
             const DEVICE Words<4>* words = (const DEVICE Words<4>*)find_row(m, data, expert, row + r);
             block.rows[r] = join(words[column / 4], words[column / 4 + 1]);
         }
-    } else if (m.aligned) {
+    } else {
         Words<4> bits[R];
         UNROLL for (int r = 0; r < R; r++) {
             bits[r] = ((const DEVICE Words<4>*)find_row(m, data, expert, row + r))[column / 8];
         }
         UNROLL for (int r = 0; r < R; r++) block.rows[r] = widen(bits[r], m.format == F16);
-    } else {
-        const u32 dtype = DTYPE_F32 + m.format, shift = m.format == F32 ? 2 : 1;
-        UNROLL for (int r = 0; r < R; r++) {
-            const u64 start = u64(find_row(m, data, expert, row + r) - data.weights) >> shift;
-            block.rows[r] = load_eight(data.weights, dtype, start, 1, column, m.k);
-        }
     }
     return block;
 }
 
-// The first `count` of four values, or all of them, from element `index` on.
-FN void store_four(DEVICE u8* buffer, u32 dtype, u64 index, Floats<4> values, u32 count) {
-    if (index % 4 != 0 || count < 4) {
-        UNROLL for (int i = 0; i < 4; i++) {
+// The same for any dense rows.
+template <int R>
+FN DenseBlock<R> load_dense(CONSTANT DeviceMatrices& m, MatrixData data, u32 expert, u32 row, u32 column) {
+    if (m.aligned) return load_aligned<R>(m, data, expert, row, column);
+    const u32 dtype = DTYPE_F32 + m.format, shift = m.format == F32 ? 2 : 1;
+    DenseBlock<R> block;
+    UNROLL for (int r = 0; r < R; r++) {
+        const u64 start = u64(find_row(m, data, expert, row + r) - data.weights) >> shift;
+        block.rows[r] = load_eight(data.weights, dtype, start, 1, column, m.k);
+    }
+    return block;
+}
+
+// The first `count` of two or four values, or all of them, from element `index` on.
+template <int N> FN void store_adjacent(DEVICE u8* buffer, u32 dtype, u64 index, Floats<N> values, u32 count) {
+    if (index % N != 0 || count < N) {
+        UNROLL for (int i = 0; i < N; i++) {
             if (u32(i) < count) store_float(buffer, dtype, index + i, values.at[i]);
         }
     } else if (dtype == DTYPE_F32) {
-        Words<4> words;
-        UNROLL for (int i = 0; i < 4; i++) words.at[i] = float_to_bits(values.at[i]);
-        *(DEVICE Words<4>*)(buffer + 4 * index) = words;
+        Words<N> words;
+        UNROLL for (int i = 0; i < N; i++) words.at[i] = float_to_bits(values.at[i]);
+        *(DEVICE Words<N>*)(buffer + 4 * index) = words;
     } else {
-        Words<2> words = {{0, 0}};
-        UNROLL for (int i = 0; i < 4; i++) {
-            const u32 bits = dtype == DTYPE_F16 ? float_to_f16(values.at[i]) : float_to_bf16(values.at[i]);
-            words.at[i / 2] |= bits << (16 * (i % 2));
+        Words<N / 2> words;
+        UNROLL for (int i = 0; i < N; i += 2) {
+            words.at[i / 2] = dtype == DTYPE_F16 ? pack_f16(values.at[i], values.at[i + 1]) : pack_bf16(values.at[i], values.at[i + 1]);
         }
-        *(DEVICE Words<2>*)(buffer + 2 * index) = words;
+        *(DEVICE Words<N / 2>*)(buffer + 2 * index) = words;
     }
+}
+
+FN void store_four(DEVICE u8* buffer, u32 dtype, u64 index, Floats<4> values, u32 count) {
+    store_adjacent(buffer, dtype, index, values, count);
 }
 
 // The bits of the largest magnitude. As an integer, a NaN is larger than any number.
@@ -210,15 +222,19 @@ struct Pass {
     u32 row_blocks;  // blocks that cover the rows of one matrix
 };
 
-// `up` counts only in a gated pass. Limits are comparisons, which keep a NaN.
-FN float activate(CONSTANT Pass& pass, float gate, float up) {
-    if (pass.activation == NO_ACTIVATION) return gate;
+// Any activation, without a branch. `up` counts only in a gated pass. Limits are comparisons,
+// which keep a NaN.
+FN float apply_curve(CONSTANT Pass& pass, float gate, float up) {
+    // (1 + tanh(z)) / 2 is sigmoid(2 z).
+    const bool gelu = pass.activation == GELU_TANH;
+    const float linear = gelu ? 1.5957691216f : pass.alpha, cubic = gelu ? 1.5957691216f * 0.044715f : 0.0f;
     const float g = gate > pass.limit ? pass.limit : gate;
     const float u = up > pass.limit ? pass.limit : up < -pass.limit ? -pass.limit : up;
-    const float factor = pass.gating == UNGATED ? 1.0f : pass.activation == SWIGLU_OAI ? u + 1.0f : u;
-    if (pass.activation == RELU2) return (g < 0.0f ? 0.0f : g * g) * factor;
-    // (1 + tanh(z)) / 2 is sigmoid(2 z).
-    const float logit =
-        pass.activation == GELU_TANH ? 1.5957691216f * g * (1.0f + 0.044715f * g * g) : pass.alpha * g;
-    return g / (1.0f + exp32(-logit)) * factor;
+    const float sigmoid = quick_inverse(1.0f + quick_exp(-g * fma32(cubic * g, g, linear)));
+    const float share = pass.activation != RELU2 ? sigmoid : g < 0.0f ? 0.0f : g;
+    return g * share * (pass.gating == UNGATED ? 1.0f : u + (pass.activation == SWIGLU_OAI ? 1.0f : 0.0f));
+}
+
+FN float activate(CONSTANT Pass& pass, float gate, float up) {
+    return pass.activation == NO_ACTIVATION ? gate : apply_curve(pass, gate, up);
 }

@@ -24,16 +24,33 @@ struct Tile {
     MatrixData first, second;
 };
 
+// The expert, the first place and the pairs of tile `index`.
+FN Words<4> tile_entry(CONSTANT TileArgs& args, const DEVICE u32* groups, u32 index) {
+    if (args.picks.ids.dtype != DTYPE_NONE) return ((const DEVICE Words<4>*)groups)[index];
+    const Words<4> run = {{0, index * args.height, lesser(args.pairs - index * args.height, args.height), 0}};
+    return run;
+}
+
+// The pair at `place` in the order of the experts.
+FN TilePair tile_pair(CONSTANT TileArgs& args, const DEVICE u32* groups, const DEVICE u8* xs, const DEVICE u8* weights, u32 place) {
+    const u32 pair = args.picks.ids.dtype != DTYPE_NONE ? groups[4 * u64(args.tiles) + place] : place;
+    const u32 token = pair / args.picks.slots, slot = pair % args.picks.slots;
+    float factor = picked_weight(args.picks, weights, token, slot);
+    if (args.has_factors) {
+        const u32 per_token = u32(args.xs.per_token);
+        factor *= ((const DEVICE float*)xs)[args.factor_offset + token * per_token + slot % per_token];
+    }
+    return TilePair{input_start(args.xs, token, slot), pair, factor};
+}
+
 // Finds the block's tile. Returns false if nothing is left to do: it is empty, or its ids are out
 // of range and its zeros are written.
 template <int WIDTH>
 FN bool open_tile(CONSTANT TileArgs& args, Thread t, const DEVICE u32* groups, const DEVICE u8* xs,
                   const DEVICE u8* weights, DEVICE u8* out, PRIVATE Tile& tile) {
     CONSTANT Pass& pass = args.pass;
-    const bool grouped = args.picks.ids.dtype != DTYPE_NONE;
     const u32 index = t.block_x / pass.row_blocks, rows = pass.gating == GATE_FUSED ? WIDTH / 2 : WIDTH;
-    Words<4> entry = {{0, index * args.height, lesser(args.pairs - index * args.height, args.height), 0}};
-    if (grouped) entry = ((const DEVICE Words<4>*)groups)[index];
+    const Words<4> entry = tile_entry(args, groups, index);
     tile.expert = entry.at[0];
     tile.count = entry.at[2];
     tile.top = t.block_x % pass.row_blocks * rows;
@@ -41,19 +58,7 @@ FN bool open_tile(CONSTANT TileArgs& args, Thread t, const DEVICE u32* groups, c
     tile.memory = t.shared + args.height * sizeof(TilePair);
     if (tile.count == 0) return false;
 
-    if (t.index < args.height) {
-        const u32 place = entry.at[1] + lesser(t.index, tile.count - 1);
-        const u32 pair = grouped ? groups[4 * u64(args.tiles) + place] : place;
-        const u32 token = pair / args.picks.slots, slot = pair % args.picks.slots;
-        float factor = picked_weight(args.picks, weights, token, slot);
-        if (args.has_factors) {
-            const u32 per_token = u32(args.xs.per_token);
-            factor *= ((const DEVICE float*)xs)[args.factor_offset + token * per_token + slot % per_token];
-        }
-        tile.pairs[t.index].start = input_start(args.xs, token, slot);
-        tile.pairs[t.index].pair = pair;
-        tile.pairs[t.index].factor = factor;
-    }
+    if (t.index < args.height) tile.pairs[t.index] = tile_pair(args, groups, xs, weights, entry.at[1] + lesser(t.index, tile.count - 1));
     block_barrier();
     if (tile.expert < args.picks.experts) return true;
 

@@ -30,10 +30,12 @@ device_struct! {
 }
 
 const VECTOR_BYTES: usize = 16;
-/// The kernels' `HELD` vectors for each thread: enough loads in flight to cover their latency.
+/// The kernels' `WARP_HELD` vectors for each thread: enough loads in flight to cover their latency.
 const VECTORS_IN_FLIGHT: usize = 4;
 /// The block of `softmax_warp`, which holds several teams.
 const WARP_KERNEL_THREADS: usize = 128;
+/// The largest block that holds its entries in registers.
+const MOST_HOLDERS: usize = 512;
 /// The block of a split row, and of 32 columns.
 const PART_THREADS: usize = 256;
 /// A thread's running sum gains a rounding error with each vector, so no thread gets more.
@@ -69,8 +71,14 @@ impl Teams {
         if !columns && wanted <= warp {
             return whole("softmax_warp", wanted.next_power_of_two(), WARP_KERNEL_THREADS);
         }
-        if !columns && wanted <= most_threads {
-            let threads = wanted.next_multiple_of(warp);
+        // The kernels' `BLOCK_HELD`.
+        let held = if spec.xs.dtype == DType::F32 { 8 } else { VECTORS_IN_FLIGHT };
+        let holders = vectors.div_ceil(held);
+        if columns && holders * warp <= MOST_HOLDERS {
+            return Self { columns, ..whole("softmax_block", holders, holders * warp) };
+        }
+        if !columns && holders <= MOST_HOLDERS {
+            let threads = holders.next_multiple_of(warp);
             return whole("softmax_block", threads, threads);
         }
 
@@ -104,13 +112,25 @@ fn flags(spec: &SoftmaxSpec, columns: bool) -> u32 {
         spec.non_finite == NonFinite::Saturate,
         spec.causal,
         spec.softcap.is_some(),
-        spec.scale != 1.0 || spec.softcap.is_some() || mask.is_some() || spec.slopes.is_some(),
+        is_adjusted(spec),
         spec.xs.is_aligned(VECTOR_BYTES),
         spec.out.is_aligned(VECTOR_BYTES),
         mask.is_some_and(|mask| mask.dtype == spec.xs.dtype && mask.is_aligned(VECTOR_BYTES)),
         columns,
     ];
     bits.iter().rev().fold(0, |flags, &bit| flags << 1 | u32::from(bit))
+}
+
+fn is_adjusted(spec: &SoftmaxSpec) -> bool {
+    spec.scale != 1.0 || spec.softcap.is_some() || spec.mask.is_some() || spec.slopes.is_some()
+}
+
+/// Whether the kernels' `BARE` form serves, with `vector` entries in 16 bytes.
+fn is_bare(spec: &SoftmaxSpec, vector: usize) -> bool {
+    !(is_adjusted(spec) || spec.causal || spec.sinks.is_some() || spec.valid_len < spec.len)
+        && spec.len.is_multiple_of(vector)
+        && spec.xs.is_aligned(VECTOR_BYTES)
+        && spec.out.is_aligned(VECTOR_BYTES)
 }
 
 pub(super) fn plan(spec: &SoftmaxSpec, target: &Target) -> Result<Plan> {
@@ -177,6 +197,8 @@ pub(super) fn plan(spec: &SoftmaxSpec, target: &Target) -> Result<Plan> {
         let masses = plan.scratch(spec.rows * parts * 2 * real_bytes);
         plan.push(launch("softmax_partial", &[Binding::Write(masses)]));
         plan.push(launch(kernel, &[Binding::Write(out), Binding::Read(masses)]));
+    } else if kernel != "softmax_sweep" && is_bare(spec, vector) {
+        plan.push(launch(&format!("{kernel}_bare"), &[Binding::Write(out)]));
     } else {
         plan.push(launch(kernel, &[Binding::Write(out)]));
     }

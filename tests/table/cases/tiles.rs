@@ -4,8 +4,10 @@
 use anyhow::{Context, Result, ensure};
 use candle_core::DType::{BF16, F16, F32, I32, U32};
 use candle_core::Tensor;
-use candle_moe_ops::{Activation, Format, MoeConfig, MoeLayer};
-use candle_nn::VarBuilder;
+use candle_moe_ops::{
+    Activation, ExpertWeights, Experts, Format, MoeConfig, MoeLayer, Router, Routing,
+};
+use candle_nn::{Linear, VarBuilder};
 
 use super::Case;
 use super::experts::{ACTIVATIONS, Kind, Plan};
@@ -24,9 +26,11 @@ pub fn cases() -> Vec<Vec<Case>> {
     vec![
         cases![Nothing, FORMATS; stages_wrap_around],
         cases![Nothing, KINDS; full_and_partial_tiles, fused_tiles, inputs_in_every_layout],
+        cases![Speed, KINDS; more_tiles_than_multiprocessors],
         cases![Nothing, HALVES; activations_of_every_size, non_finite_rows],
         cases![Nothing, [Format::F32, Format::F16, Format::BF16]; weights_on_the_input],
-        cases![Nothing; gate_up_and_down_of_different_kinds],
+        cases![Nothing, [Format::F32, Format::F16, Format::BF16]; gate_projections],
+        cases![Nothing; weighted_sums, gate_up_and_down_of_different_kinds],
     ]
 }
 
@@ -56,6 +60,52 @@ fn full_and_partial_tiles(backend: &Backend, format: Format) -> Result<()> {
         let ids: Vec<_> = (0..tokens).map(|token| sorted[token * 7 % tokens]).collect();
         let xs = random.normal(&[tokens, k], 1.0, F32)?;
         check(backend, &weights, &xs, &tensor(&ids, (tokens, 1), I32)?)?;
+    }
+    Ok(())
+}
+
+/// Hundreds of small experts, gaps between them, and one that gets a quarter of the pairs.
+fn more_tiles_than_multiprocessors(backend: &Backend, format: Format) -> Result<()> {
+    let (mut random, experts, tokens, k) = (Random::new(9), 900, 800, 512);
+    let weights = random.weights(format, (experts, 12, k))?.biased(&mut random)?;
+    let mut ids = values(&random.ids(&[tokens, 4], experts + 9, U32)?)?;
+    ids.iter_mut().step_by(4).for_each(|id| *id = 450.0);
+    let xs = random.normal(&[tokens, k], 1.0, F32)?;
+    check(backend, &weights, &xs, &tensor(&ids, (tokens, 4), U32)?).map(drop)
+}
+
+/// The logits of a layer, with partial tiles in both directions and rows that lanes share unevenly.
+fn gate_projections(backend: &Backend, format: Format) -> Result<()> {
+    let (mut random, experts, hidden, tokens) = (Random::new(10), 21, 328, 19);
+    let gate = random.weights(format, (1, experts, hidden))?;
+    let weight = backend
+        .put(&gate.actual.dequantize()?.squeeze(0)?.to_dtype(format.to_string().parse()?)?)?;
+    let mut zeros = |dims| {
+        ExpertWeights::from_tensor(&backend.put(&random.normal(dims, 0.0, F32)?)?)
+            .map_err(anyhow::Error::from)
+    };
+    let (up, down) = ([experts, 1, hidden], [experts, hidden, 1]);
+    let experts = Experts::ungated(zeros(&up)?, zeros(&down)?)?;
+    let layer = MoeLayer::new(Linear::new(weight, None), Router::top_k(1), experts)?;
+    ACTIVATION_TYPES.into_iter().try_for_each(|dtype| {
+        let xs = random.normal(&[tokens, hidden], 1.0, dtype)?;
+        let expected: Vec<_> =
+            values(&xs)?.chunks(hidden).flat_map(|x| gate.expected.apply(0, x)).collect();
+        nmse(layer.route(&backend.put(&xs)?)?.logits().context("no logits")?, &expected, 1e-10)
+    })
+}
+
+/// More slots than a warp has lanes, and rows that end within a vector, in F32 and in BF16.
+fn weighted_sums(backend: &Backend) -> Result<()> {
+    let mut random = Random::new(11);
+    for hidden in [43, 48] {
+        let plan = Plan { hidden, width: 16, ..Plan::of(Format::BF16) };
+        let set = plan.draw(backend, &mut random)?;
+        let weights = backend.put(&random.normal(&[9, 35], 1.0, F32)?)?;
+        let routing = Routing::new(weights, backend.put(&random.ids(&[9, 35], 4, U32)?)?)?;
+        for dtype in [F32, BF16] {
+            set.check(&backend.put(&random.normal(&[9, hidden], 1.0, dtype)?)?, &routing)?;
+        }
     }
     Ok(())
 }

@@ -139,6 +139,18 @@ fn tuned_tiles_are_the_default() {
 }
 
 #[test]
+fn a_gate_projection_takes_narrow_tiles_until_plain_ones_fill_the_gpu() {
+    for (tokens, tile, blocks) in [(512, "tile_narrow", 256), (8192, "tile_plain", 512)] {
+        let spec = MulMatIdSpec {
+            ids: None,
+            ..product(matrices(Format::F32, 1, EXPERTS, HIDDEN), tokens, 1)
+        };
+        let plan = plan_product(spec, &Target::H100).unwrap();
+        assert_eq!((names(&plan), plan.launches[0].grid[0]), (vec![tile], blocks));
+    }
+}
+
+#[test]
 fn plain_tiles_serve_old_cards_exact_activations_and_those_who_ask() {
     let plain = ["group_pairs", "tile_plain", "tile_plain", "sum_slots"];
     for format in Format::all() {

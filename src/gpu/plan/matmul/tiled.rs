@@ -6,8 +6,8 @@
 use candle_core::{DType, Result, bail};
 
 use super::mlps;
-use super::operands::{Gate, Inputs, Pass, Picks, Product, Route, Sink, Source, matrix_bindings};
-use super::tiles::{INT8_RECORD_BYTES, INT8_STEP, Tiles};
+use super::operands::{Gate, Inputs, Picks, Product, Route, Sink, Source, matrix_bindings};
+use super::tiles::{INT8_RECORD_BYTES, INT8_STEP, TileArgs, Tiles};
 use crate::gpu::family::{MMA, TILES};
 use crate::gpu::plan::args::{DeviceRows, device_struct, dtype_code};
 use crate::gpu::plan::{Args, Binding, Buffer, Kernel, Launch, Plan, Target, WARP};
@@ -17,7 +17,7 @@ use crate::spec::{ExpertsSpec, Matrices, Mlp, MulMatIdSpec, Rows};
 const MAX_CHUNK_PAIRS: usize = 1 << 18;
 /// More than any output that fits a GPU needs; a broadcast input can ask for more.
 const MAX_CHUNKS: usize = 1 << 16;
-/// In the tile kernels, and in those that prepare their input.
+/// In the kernels that prepare the input.
 const THREADS: u32 = 4 * WARP;
 const FLOAT: usize = size_of::<f32>();
 
@@ -44,19 +44,6 @@ device_struct! {
 }
 
 device_struct! {
-    struct TileArgs {
-        pass: Pass,
-        picks: Picks,
-        xs: Inputs,
-        factor_offset: u64,
-        pairs: u32,
-        height: u32,
-        tiles: u32,
-        has_factors: u32,
-    }
-}
-
-device_struct! {
     struct SumArgs {
         picks: Picks,
         logits: DeviceRows,
@@ -65,7 +52,7 @@ device_struct! {
         has_shared: u32,
         width: u32,
         out_dtype: u32,
-        unused: u32,
+        products_dtype: u32,
     }
 }
 
@@ -76,6 +63,7 @@ pub(super) fn mul_mat_id(
     target: &Target,
 ) -> Result<()> {
     let (route, m) = (Route::of_product(spec), &spec.weights);
+    let kind = Tiles::for_product(spec, target);
     let token_bytes =
         spec.inputs.min(spec.slots) * prepared_bytes(m, target) + spec.slots * GROUPING_BYTES;
     for (first_token, tokens) in chunks(route, token_bytes, target)? {
@@ -83,7 +71,7 @@ pub(super) fn mul_mat_id(
         let sink = Sink { buffer: out, dtype: spec.out_dtype, offset, stride: m.n };
         let xs = Source::operand(&spec.xs, first_token, spec.inputs);
         let route = Route { first_token, tokens, ..route };
-        Chunk::new(plan, target).multiply(Product::linear(m), route, &xs, sink)?;
+        Chunk::new(plan, target).multiply(kind, Product::linear(m), route, &xs, sink)?;
     }
     Ok(())
 }
@@ -95,12 +83,16 @@ pub(super) fn experts(
     target: &Target,
 ) -> Result<()> {
     let (routes, width) = (Route::of_experts(spec), spec.routed.down.n);
-    let stride = width.next_multiple_of(4);
+    let stride = width.next_multiple_of(8);
+    // A BF16 result hides one more rounding, which halves the bytes that the sum reads.
+    let rounds =
+        spec.xs.dtype == DType::BF16 && mlps(spec).all(|(mlp, _)| takes_bf16(&mlp.down, target));
+    let dtype = if rounds { DType::BF16 } else { DType::F32 };
     let token_bytes = mlps(spec).fold(0usize, |bytes, (mlp, slots)| {
         let input: usize =
             mlp.gate.iter().chain([&mlp.up]).map(|m| prepared_bytes(m, target)).sum();
-        let floats = mlp.up.n.next_multiple_of(8) + stride;
-        let pair = floats * FLOAT + prepared_bytes(&mlp.down, target) + 3 * GROUPING_BYTES;
+        let hidden = mlp.up.n.next_multiple_of(8) * FLOAT + prepared_bytes(&mlp.down, target);
+        let pair = hidden + stride * dtype.size_in_bytes() + 3 * GROUPING_BYTES;
         bytes.saturating_add(slots.saturating_mul(pair)).saturating_add(input)
     });
     if isize::try_from(token_bytes).is_err() {
@@ -111,8 +103,8 @@ pub(super) fn experts(
         let xs = Source::operand(&spec.xs, first_token, 1);
         let mut chunk = Chunk::new(plan, target);
         let rows = tokens * mlps(spec).map(|(_, slots)| slots).sum::<usize>();
-        let buffer = chunk.scratch(rows * stride * FLOAT);
-        let routed = Sink { buffer, dtype: DType::F32, offset: 0, stride };
+        let buffer = chunk.scratch(rows * stride * dtype.size_in_bytes());
+        let routed = Sink { buffer, dtype, offset: 0, stride };
         let shared = Sink { offset: inward.pairs() * stride, ..routed };
         chunk.mlp(&spec.routed, inward, &xs, routed)?;
         if let Some(expert) = &spec.shared {
@@ -129,6 +121,11 @@ const GROUPING_BYTES: usize = 5;
 /// The most scratch that one row of input takes on its way to `m`.
 fn prepared_bytes(m: &Matrices, target: &Target) -> usize {
     Form::for_tiles(Tiles::for_matrices(m, target)).map_or(0, |form| form.row_bytes(m.k) + FLOAT)
+}
+
+/// Whether the tiles for `m` round their input to BF16.
+fn takes_bf16(m: &Matrices, target: &Target) -> bool {
+    Form::for_tiles(Tiles::for_matrices(m, target)) == Some(Form::Half(DType::BF16))
 }
 
 /// The first token and the length of each chunk, as even as can be.
@@ -180,10 +177,11 @@ pub(super) fn group_pairs(
 fn sum_slots(spec: &ExpertsSpec, route: Route, shared: Sink, out: Buffer) -> Result<Launch> {
     let logits = spec.shared.as_ref().and_then(|shared| shared.logits.as_ref());
     let width = spec.routed.down.n;
-    let threads = width.div_ceil(4).next_multiple_of(WARP as usize).min(256);
+    let vectors = width.div_ceil(16 / shared.dtype.size_in_bytes());
+    let threads = vectors.next_multiple_of(WARP as usize).min(256);
     Ok(Launch {
         kernel: Kernel::new(&TILES, "all", "sum_slots"),
-        grid: [route.tokens, width.div_ceil(4 * threads), 1],
+        grid: [route.tokens, vectors.div_ceil(threads), 1],
         threads: threads as u32,
         shared_bytes: 0,
         args: Args::new(&SumArgs {
@@ -194,7 +192,7 @@ fn sum_slots(spec: &ExpertsSpec, route: Route, shared: Sink, out: Buffer) -> Res
             has_shared: spec.shared.is_some().into(),
             width: width as u32,
             out_dtype: dtype_code(spec.xs.dtype),
-            unused: 0,
+            products_dtype: dtype_code(shared.dtype),
         }),
         bindings: vec![
             Binding::Read(shared.buffer),
@@ -216,7 +214,8 @@ enum Form {
 impl Form {
     fn for_tiles(tiles: Tiles) -> Option<Self> {
         match tiles {
-            Tiles::Plain | Tiles::Simdgroup => None,
+            Tiles::Plain | Tiles::Narrow | Tiles::Simdgroup => None,
+
             Tiles::Half(dtype) => Some(Self::Half(dtype)),
             Tiles::Int8(_) => Some(Self::Int8),
         }
@@ -267,7 +266,7 @@ impl<'a> Chunk<'a> {
         let tiles = |m| Tiles::for_matrices(m, target);
         let own_launch = mlp.gate.as_ref().filter(|gate| tiles(gate) != tiles(&mlp.up));
         // If down would round its input to BF16, the first pass may as well.
-        let rounds = own_launch.is_none() && tiles(&mlp.down) == Tiles::Half(DType::BF16);
+        let rounds = own_launch.is_none() && takes_bf16(&mlp.down, target);
         let dtype = if rounds { DType::BF16 } else { DType::F32 };
         let stride = mlp.up.n.next_multiple_of(8);
         let buffer = self.scratch(route.pairs() * stride * dtype.size_in_bytes());
@@ -275,20 +274,28 @@ impl<'a> Chunk<'a> {
 
         let mut product = Product::hidden(mlp);
         if let Some(gate) = own_launch {
-            self.multiply(Product::linear(gate), route, xs, hidden)?;
+            self.multiply(tiles(gate), Product::linear(gate), route, xs, hidden)?;
             product.gate = Gate::InOutput;
         }
-        self.multiply(product, route, xs, hidden)?;
+        self.multiply(tiles(&mlp.up), product, route, xs, hidden)?;
         let hidden = hidden.source(route.tokens, route.slots);
-        self.multiply(Product::linear(&mlp.down), Route { weights: None, ..route }, &hidden, out)
+        let route = Route { weights: None, ..route };
+        self.multiply(tiles(&mlp.down), Product::linear(&mlp.down), route, &hidden, out)
     }
 
-    fn multiply(&mut self, product: Product, route: Route, xs: &Source, out: Sink) -> Result<()> {
+    fn multiply(
+        &mut self,
+        kind: Tiles,
+        product: Product,
+        route: Route,
+        xs: &Source,
+        out: Sink,
+    ) -> Result<()> {
         let (pairs, parts) = (route.pairs(), product.parts());
         if pairs == 0 || product.matrices.n == 0 {
             return Ok(());
         }
-        let kind = Tiles::for_matrices(product.matrices, self.target);
+
         let height = kind.height(pairs, route.experts, self.target);
         let (groups, tiles) = self.group(route, height)?;
         let xs = self.prepare(xs, route, kind, product.matrices.k)?;
@@ -301,23 +308,18 @@ impl<'a> Chunk<'a> {
         ];
         bindings.extend(parts.into_iter().flat_map(matrix_bindings));
         bindings.push(Binding::Write(out.buffer));
-        self.plan.push(Launch {
-            kernel: kind.kernel(height),
-            grid: [tiles * pass.row_blocks as usize, 1, 1],
-            threads: THREADS,
-            shared_bytes: kind.shared_bytes(height) as u32,
-            args: Args::new(&TileArgs {
-                pass,
-                picks: route.picks()?,
-                xs: xs.source.inputs()?,
-                factor_offset: xs.factor_offset.unwrap_or(0) as u64,
-                pairs: pairs as u32,
-                height: height as u32,
-                tiles: tiles as u32,
-                has_factors: xs.factor_offset.is_some().into(),
-            }),
-            bindings,
-        });
+        let args = TileArgs {
+            pass,
+            picks: route.picks()?,
+            xs: xs.source.inputs()?,
+            factor_offset: xs.factor_offset.unwrap_or(0) as u64,
+            pairs: pairs as u32,
+            height: height as u32,
+            tiles: tiles as u32,
+            has_factors: xs.factor_offset.is_some().into(),
+        };
+        let launch = kind.launch(args, tiles * pass.row_blocks as usize);
+        self.plan.push(Launch { bindings, ..launch });
         Ok(())
     }
 

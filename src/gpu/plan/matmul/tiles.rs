@@ -2,11 +2,12 @@
 
 use candle_core::DType;
 
-use super::operands::is_aligned;
+use super::operands::{Inputs, Pass, Picks, is_aligned};
 use crate::format::Format;
 use crate::gpu::family::{Dialect, MMA, SIMDGROUP, TILES};
-use crate::gpu::plan::{Kernel, Target};
-use crate::spec::Matrices;
+use crate::gpu::plan::args::device_struct;
+use crate::gpu::plan::{Args, Kernel, Launch, Target, WARP};
+use crate::spec::{Matrices, MulMatIdSpec};
 
 /// The columns that the int8 kernels stage at once, and the bytes of as many prepared activations.
 pub(super) const INT8_STEP: usize = 256;
@@ -16,10 +17,25 @@ const PAIR_BYTES: usize = 16;
 /// What every card from sm_80 on allows a block. Two such blocks fit an H100's multiprocessor.
 const MAX_SHARED_BYTES: usize = 99 << 10;
 
+device_struct! {
+    pub(super) struct TileArgs {
+        pub pass: Pass,
+        pub picks: Picks,
+        pub xs: Inputs,
+        pub factor_offset: u64,
+        pub pairs: u32,
+        pub height: u32,
+        pub tiles: u32,
+        pub has_factors: u32,
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Tiles {
     /// Scalar arithmetic on floats.
     Plain,
+    /// Small tiles of scalar arithmetic, for aligned dense operands that would give few others.
+    Narrow,
     /// Metal's simdgroup matrices of floats.
     Simdgroup,
     /// Tensor cores on F16 or BF16.
@@ -35,16 +51,31 @@ impl Tiles {
             _ if target.plain => Self::Plain,
             _ if target.dialect == Dialect::Metal => Self::Simdgroup,
             _ if target.compute_capability < 80 || m.exact || m.k == 0 => Self::Plain,
-            Some(dtype @ (DType::F16 | DType::BF16)) if is_aligned(m) => Self::Half(dtype),
-            Some(_) => Self::Plain,
+            Some(dtype) if dtype == DType::F32 || !is_aligned(m) => Self::Plain,
+            Some(dtype) => Self::Half(dtype),
             None => Self::Int8(m.format),
         }
+    }
+
+    /// For a `mul_mat_id` of its own, which may be a projection with few rows.
+    pub fn for_product(spec: &MulMatIdSpec, target: &Target) -> Self {
+        let (m, kind) = (&spec.weights, Self::for_matrices(&spec.weights, target));
+        let blocks = spec.tokens.div_ceil(32).saturating_mul(m.n.div_ceil(kind.width()));
+        let narrow = matches!(kind, Self::Plain | Self::Simdgroup)
+            && !target.plain
+            && spec.ids.is_none()
+            && m.format.dtype().is_some()
+            && is_aligned(m)
+            && spec.xs.is_aligned(16)
+            && blocks < 2 * target.multiprocessors as usize;
+        if narrow { Self::Narrow } else { kind }
     }
 
     /// The rows of weights in a tile.
     pub fn width(self) -> usize {
         match self {
             Self::Plain | Self::Simdgroup => 64,
+            Self::Narrow => 16,
             Self::Half(_) | Self::Int8(_) => 128,
         }
     }
@@ -55,6 +86,7 @@ impl Tiles {
             Self::Plain | Self::Simdgroup => &[32],
             Self::Half(_) => &[32, 64, 128],
             Self::Int8(_) => &[16, 32, 64],
+            Self::Narrow => &[16],
         };
         let room = MAX_SHARED_BYTES.min(target.max_shared_bytes as usize);
         let average = pairs.div_ceil(experts.max(1));
@@ -64,10 +96,11 @@ impl Tiles {
     }
 
     /// The pairs, then the stages, whose place the sums take at the end.
-    pub fn shared_bytes(self, height: usize) -> usize {
+    fn shared_bytes(self, height: usize) -> usize {
         let width = self.width();
         let stages = match self {
             Self::Plain | Self::Simdgroup => (32 * (width + 4) + height * 36) * size_of::<f32>(),
+            Self::Narrow => 0,
             Self::Half(_) => 3 * (width + height) * 128,
             Self::Int8(format) => {
                 2 * (height * INT8_RECORD_BYTES + width * format.row_bytes(INT8_STEP))
@@ -76,12 +109,23 @@ impl Tiles {
         height * PAIR_BYTES + stages.max(height * (width + 4) * size_of::<f32>())
     }
 
-    pub fn kernel(self, height: usize) -> Kernel {
-        match self {
+    /// The launch for `blocks` tiles of weights and pairs, without its bindings.
+    pub fn launch(self, args: TileArgs, blocks: usize) -> Launch {
+        let height = args.height as usize;
+        let kernel = match self {
             Self::Plain => Kernel::new(&TILES, "all", "tile_plain"),
+            Self::Narrow => Kernel::new(&TILES, "all", "tile_narrow"),
             Self::Simdgroup => Kernel::new(&SIMDGROUP, "all", "tile_simdgroup"),
             Self::Half(dtype) => Kernel::new(&MMA, dtype.as_str(), format!("tile_half_{height}")),
             Self::Int8(_) => Kernel::new(&MMA, "int8", format!("tile_int8_{height}")),
+        };
+        Launch {
+            kernel,
+            grid: [blocks, 1, 1],
+            threads: 4 * WARP,
+            shared_bytes: self.shared_bytes(height) as u32,
+            args: Args::new(&args),
+            bindings: Vec::new(),
         }
     }
 }

@@ -1,0 +1,8 @@
+// Models of the wrappers in kernels/cuda/prelude_ptx.h.
+
+inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? 0.0f * x : x; }
+inline float quick_exp2(float x) { return flushed(__builtin_exp2f(x)); }
+inline float quick_inverse(float x) { return flushed(1.0f / x); }
+
+inline u32 pack_f16(float low, float high) { return float_to_f16(low) | u32(float_to_f16(high)) << 16; }
+inline u32 pack_bf16(float low, float high) { return float_to_bf16(low) | u32(float_to_bf16(high)) << 16; }
