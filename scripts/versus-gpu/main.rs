@@ -5,8 +5,11 @@ mod timer;
 
 use anyhow::{Result, ensure};
 use candle_core::quantized::{GgmlDType, QTensor, ggml_file::qtensor_from_ggml};
-use candle_core::{DType, Device, Tensor};
-use candle_moe_ops::{ExpertWeights, Experts, Format, Router, Routing, softmax_last_dim};
+use candle_core::{DType, Device, Module, Tensor};
+use candle_moe_ops::{
+    ExpertWeights, Experts, Format, MoeLayer, Router, Routing, Softmax, softmax_last_dim,
+};
+use candle_nn::Linear;
 use candle_nn::moe::{moe_gemm, moe_gemm_gguf};
 use clap::{Parser, ValueEnum};
 
@@ -29,6 +32,12 @@ struct Options {
     /// Tiny sizes, to check the benchmark itself.
     #[arg(long)]
     quick: bool,
+    /// Some of `softmax`, `router` and the formats' names.
+    #[arg(long, value_delimiter = ',', default_value = "softmax,router,q4_k,bf16")]
+    only: Vec<String>,
+    /// The sizes of the experts' batches.
+    #[arg(long, value_delimiter = ',', default_value = "1,32,512,4096")]
+    tokens: Vec<usize>,
     /// Passed by `cargo bench`.
     #[arg(long, hide = true)]
     bench: bool,
@@ -57,7 +66,7 @@ fn last(tensor: &Tensor) -> Result<Tensor> {
 fn report(work: &str, who: &str, time: Result<f64>, (amount, unit): (usize, &str)) {
     match time {
         Ok(time) => println!(
-            "{work:<34} {who:<12} {time:>10.1} us {:>8.3} {unit}",
+            "{work:<34} {who:<14} {time:>10.1} us {:>8.3} {unit}",
             amount as f64 / time / 1e6
         ),
         Err(error) => println!("{work:<34} {who:<12} not timed: {error:#}"),
@@ -78,6 +87,10 @@ fn softmax(timer: &Timer, dtype: DType, len: usize, bytes: usize) -> Result<()> 
     };
     report(&work, "copy", timer.time(|| Ok(xs.force_contiguous()?)), moved);
     report(&work, "this crate", Ok(time(softmax_last_dim, 2e-5)?), moved);
+    let scaled = Softmax::new().scale(0.5);
+    let halved = candle_nn::ops::softmax(&(last(&xs)?.to_dtype(DType::F64)? * 0.5)?, 1)?;
+    check("the scaled softmax", &last(&scaled.apply(&xs, 1)?)?, &halved, 2e-5)?;
+    report(&work, "with a scale", Ok(timer.time(|| Ok(scaled.apply(&xs, 1)?))?), moved);
     report(&work, "candle", time(candle_nn::ops::softmax_last_dim, 1e-2), moved);
     Ok(())
 }
@@ -102,6 +115,7 @@ fn router(timer: &Timer, tokens: usize, experts: usize) -> Result<()> {
 enum Stock {
     Dense(Tensor),
     Quantised(Box<QTensor>),
+    None,
 }
 
 /// Copies of three random matrices: speed does not depend on the values.
@@ -113,13 +127,20 @@ fn stack(
     let bytes =
         ExpertWeights::quantize(&normal(0.02, &[3, n, k], &Device::Cpu)?, format)?.to_bytes()?;
     let bytes = &bytes.repeat(experts.div_ceil(3))[..bytes.len() / 3 * experts];
-    let stock = match format {
-        Format::BF16 => {
+    let blocks = match format {
+        Format::Q4K => Some(GgmlDType::Q4K),
+        Format::Q6K => Some(GgmlDType::Q6K),
+        Format::Q8_0 => Some(GgmlDType::Q8_0),
+        _ => None,
+    };
+    let stock = match (format, blocks) {
+        (Format::BF16, _) => {
             Stock::Dense(Tensor::from_raw_buffer(bytes, DType::BF16, &[experts, n, k], device)?)
         }
-        _ => Stock::Quantised(
-            qtensor_from_ggml(GgmlDType::Q4K, bytes, vec![experts, n, k], device)?.into(),
-        ),
+        (_, Some(blocks)) => {
+            Stock::Quantised(qtensor_from_ggml(blocks, bytes, vec![experts, n, k], device)?.into())
+        }
+        (_, None) => Stock::None,
     };
     Ok((ExpertWeights::from_bytes(bytes, format, (experts, n, k), &Device::Cpu)?, stock))
 }
@@ -145,6 +166,7 @@ fn stock_experts<'a>(
             Stock::Quantised(weights) => {
                 moe_gemm_gguf(xs, weights, &shares, &slots, &ids, TOP_K, tokens > 1, DType::F16)
             }
+            Stock::None => candle_core::bail!("the benchmark gives candle no such weights"),
         };
         let inner = (project(0, xs, None)?.silu()? * project(1, xs, None)?)?;
         Ok(project(2, &inner, Some(routing.weights().clone()))?
@@ -180,21 +202,41 @@ fn experts(
         let operations = (6 * tokens * TOP_K * hidden * width, "TFLOP/s");
         report(&work, "this crate", Ok(timer.time(ours)?), operations);
         #[cfg(feature = "cuda")]
-        if device.is_cuda() && tokens == 1 {
+        if device.is_cuda() && tokens <= 8 {
             report(&work, "in a graph", Ok(timer.time_graph(ours)?), operations);
         }
         if device.is_cuda() {
             let theirs = stock_experts(&stock, &xs, &routing)?;
             let checked =
                 theirs().and_then(|ys| check("candle's result", &last(&ys)?, &expected, 1e-2));
-            report(&work, "candle", checked.and_then(|()| timer.time(theirs)), operations);
+            report(&work, "candle", checked.and_then(|()| timer.time(&theirs)), operations);
+            #[cfg(feature = "cuda")]
+            if tokens <= 8 {
+                report(&work, "candle, graph", timer.time_graph(&theirs), operations);
+            }
+        }
+
+        // The same experts behind a gate projection and the router.
+        let gate = normal(0.02, &[count, hidden], &Device::Cpu)?.to_dtype(dtype)?;
+        let build = |gate, experts: &Experts| {
+            MoeLayer::new(Linear::new(gate, None), Router::top_k(TOP_K), experts.clone())
+        };
+        let layer = build(gate.to_device(device)?, &experts)?;
+        let whole = || Ok(layer.forward(&xs)?);
+        let expected = build(gate, &on_host)?.forward(&last(&xs)?)?;
+        check("the layer", &last(&whole()?)?, &expected, 1e-3)?;
+        let work = format!("layer {format} {tokens} tokens");
+        report(&work, "this crate", Ok(timer.time(whole)?), operations);
+        #[cfg(feature = "cuda")]
+        if device.is_cuda() && tokens <= 8 {
+            report(&work, "in a graph", Ok(timer.time_graph(whole)?), operations);
         }
     }
     Ok(())
 }
 
 fn main() -> Result<()> {
-    let Options { device, quick, .. } = Options::parse();
+    let Options { device, quick, only, tokens, .. } = Options::parse();
     let device = match device {
         None => {
             println!("versus-gpu: skipped; pass --device cuda or --device metal");
@@ -210,16 +252,22 @@ fn main() -> Result<()> {
         unsafe { device.disable_event_tracking() };
     }
     let timer = Timer::new(device, if quick { 1 } else { 21 })?;
-    for dtype in [DType::F32, DType::BF16] {
-        for len in [128, 1024, 8192, 32_768, 131_072] {
-            softmax(&timer, dtype, len, if quick { 1 << 16 } else { 256 << 20 })?;
-        }
-    }
-    router(&timer, 4096, 128)?;
     let (shape, batches) = match quick {
         true => ((16, 256, 256), &[1, 32][..]),
-        false => ((128, 2048, 768), &[1, 512, 4096][..]),
+        false => ((128, 2048, 768), &tokens[..]),
     };
-    experts(&timer, Format::Q4K, batches, shape)?;
-    experts(&timer, Format::BF16, batches, shape)
+    for work in &only {
+        match work.as_str() {
+            "softmax" => {
+                for dtype in [DType::F32, DType::BF16] {
+                    for len in [128, 1024, 8192, 32_768, 131_072] {
+                        softmax(&timer, dtype, len, if quick { 1 << 16 } else { 256 << 20 })?;
+                    }
+                }
+            }
+            "router" => router(&timer, 4096, 128)?,
+            format => experts(&timer, format.parse()?, batches, shape)?,
+        }
+    }
+    Ok(())
 }

@@ -14,7 +14,7 @@ TOP_K = 8
 class Timer:
     def __init__(self, device: str, rounds: int) -> None:
         self.device, self.rounds = device, rounds
-        self.ballast = torch.zeros(64 << 20 if device == "cuda" else 1, device=device)
+        self.ballast = torch.zeros(256 << 20 if device == "cuda" else 1, device=device)
 
     def once(self, call: Callable[[], object]) -> float:
         self.ballast.add(1)
@@ -34,7 +34,7 @@ class Timer:
     ) -> None:
         micros = statistics.median(self.once(call) for _ in range(self.rounds))
         print(
-            f"{work:<34} {'PyTorch':<12} {micros:>10.1f} us {amount / micros / 1e6:>8.3f} {unit}"
+            f"{work:<34} {'PyTorch':<14} {micros:>10.1f} us {amount / micros / 1e6:>8.3f} {unit}"
         )
 
 
@@ -109,7 +109,7 @@ def main() -> None:
         for length in [128, 1024, 8192, 32_768, 131_072]:
             softmax(timer, name, dtype, length, 1 << 16 if options.quick else 256 << 20)
     router(timer, 4096, 128)
-    for tokens in [1, 32] if options.quick else [1, 512, 4096]:
+    for tokens in [1, 32] if options.quick else [1, 32, 512, 4096]:
         experts(timer, tokens, *((16, 256, 256) if options.quick else (128, 2048, 768)))
 
 
