@@ -1,12 +1,13 @@
 //! The layers that benchmarks time, and the checks that come before timing.
 
 use anyhow::{Result, ensure};
-use candle_core::{D, DType, Device, Module, Tensor};
+use candle_core::{D, DType, Device, Tensor};
 use candle_moe_ops::{ExpertWeights, Experts, Format, MoeLayer, Router};
 use candle_nn::Linear;
 
-/// Distinct matrices in a stack. The rest are copies: speed does not depend on the values.
-const DISTINCT: usize = 3;
+/// Distinct rows in a stack. The rest are copies: speed does not depend on the values. A prime, so
+/// that a row in the wrong place shows.
+const DISTINCT: usize = 251;
 
 #[derive(Clone, Copy)]
 pub struct Shape {
@@ -37,17 +38,18 @@ pub fn stock_router(logits: &Tensor, k: usize) -> candle_core::Result<(Tensor, T
     Ok((weights.broadcast_div(&weights.sum_keepdim(D::Minus1)?)?, ids))
 }
 
-/// A stack of random matrices, and the distinct ones in it as F32.
+/// A stack of random matrices, and the distinct rows in it as F32.
 pub fn stack(
     format: Format,
     dims: (usize, usize, usize),
     device: &Device,
 ) -> Result<(ExpertWeights, Tensor)> {
-    let distinct = ExpertWeights::quantize(&normal(0.02, &[DISTINCT, dims.1, dims.2])?, format)?;
-    let bytes = distinct.to_bytes()?;
-    let bytes = bytes.repeat(dims.0.div_ceil(DISTINCT));
-    let len = bytes.len() / dims.0.next_multiple_of(DISTINCT) * dims.0;
-    Ok((ExpertWeights::from_bytes(&bytes[..len], format, dims, device)?, distinct.dequantize()?))
+    let distinct = ExpertWeights::quantize(&normal(0.02, &[1, DISTINCT, dims.2])?, format)?;
+    let (bytes, rows) = (distinct.to_bytes()?, dims.0 * dims.1);
+    let len = bytes.len() / DISTINCT * rows;
+    let bytes = bytes.repeat(rows.div_ceil(DISTINCT));
+    let stack = ExpertWeights::from_bytes(&bytes[..len], format, dims, device)?;
+    Ok((stack, distinct.dequantize()?.squeeze(0)?))
 }
 
 pub struct Layer {
@@ -55,7 +57,7 @@ pub struct Layer {
     pub router: Tensor,
     /// Gate, up and down.
     pub weights: [ExpertWeights; 3],
-    /// The distinct gate, up and down matrices, on the CPU.
+    /// The distinct rows of gate, up and down, on the CPU.
     distinct: [Tensor; 3],
 }
 
@@ -77,8 +79,8 @@ impl Layer {
         })
     }
 
-    /// Checks the last token of the layer's output for `xs` against plain candle.
-    pub fn check(&self, xs: &Tensor) -> Result<()> {
+    /// Checks the last token of `ys`, the layer's output for `xs`, against plain candle.
+    pub fn check(&self, xs: &Tensor, ys: &Tensor) -> Result<()> {
         let last = xs.dim(0)? - 1;
         let routing = self.layer.route(xs)?;
         let x = xs.narrow(0, last, 1)?.to_device(&Device::Cpu)?;
@@ -86,11 +88,14 @@ impl Layer {
         let weights = routing.weights().get(last)?.to_vec1::<f32>()?;
         for (id, weight) in routing.ids().get(last)?.to_vec1::<u32>()?.into_iter().zip(weights) {
             let project = |stack: usize, x: &Tensor| {
-                x.matmul(&self.distinct[stack].get(id as usize % DISTINCT)?.t()?)
+                let n = self.weights[stack].dims().1;
+                let rows = (0..n).map(|row| ((id as usize * n + row) % DISTINCT) as u32);
+                let rows = Tensor::from_iter(rows, &Device::Cpu)?;
+                x.matmul(&self.distinct[stack].t()?)?.index_select(&rows, 1)
             };
             let hidden = (project(0, &x)?.silu()? * project(1, &x)?)?;
             expected = (expected + (project(2, &hidden)? * f64::from(weight))?)?;
         }
-        check("the layer", &self.layer.forward(xs)?.narrow(0, last, 1)?, &expected, 3e-4)
+        check("the layer", &ys.narrow(0, last, 1)?, &expected, 3e-4)
     }
 }

@@ -167,7 +167,7 @@ fn layer(c: &mut Criterion, device: &Device) -> Result<()> {
         });
         for tokens in TOKENS {
             let xs = inputs(1.0, &[tokens, SHAPE.hidden], device)?;
-            layer.check(&xs[0])?;
+            layer.check(&xs[0], &layer.layer.forward(&xs[0])?)?;
             let mut group = c.benchmark_group(format!("layer/{format}/{tokens}"));
             group.bench_function("ours", |b| time(b, device, &xs, |xs| layer.layer.forward(xs)));
             group.bench_function("candle", |b| {

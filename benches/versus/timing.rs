@@ -1,97 +1,140 @@
 //! Interleaved rounds of this crate and its peers.
 
-use std::path::PathBuf;
-use std::process::Command;
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 
-/// What a peer exits with when it cannot repack a format.
-const UNSUPPORTED: i32 = 3;
+const MOST_CALLS: usize = 5000;
+/// A thread pool spins for a while after its last job, and would take the next contender's core.
+const PAUSE: Duration = Duration::from_millis(20);
+/// A variant that takes this many times as long as the peer's best sits out the later rounds.
+const HOPELESS: f64 = 1.3;
 
-/// A program with the command line of `benches/peers/ggml_peer.cpp`.
-#[derive(Clone)]
+/// A running program that answers as `benches/peers/ggml_peer.cpp` does.
 pub struct Peer {
     pub name: String,
-    pub program: PathBuf,
+    process: Child,
+    pipes: (ChildStdin, BufReader<ChildStdout>),
 }
 
 impl Peer {
+    pub fn start(name: &str, program: &str) -> Result<Self> {
+        let process = Command::new(program).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+        let mut process = process.with_context(|| format!("cannot run {program}"))?;
+        let (input, output) =
+            process.stdin.take().zip(process.stdout.take()).context("no pipes")?;
+        let mut peer = Self { name: name.into(), process, pipes: (input, BufReader::new(output)) };
+        // Once it answers, it has finished starting and leaves the cores to others.
+        peer.turn("ready", 0.0)?;
+        Ok(peer)
+    }
+
     /// Microseconds, or `None` if the peer does not do this case.
-    fn time(&self, arguments: &str, seconds: f64) -> Result<Option<f64>> {
-        let output = Command::new(&self.program)
-            .args(arguments.split(' '))
-            .env("PEER_SECONDS", seconds.to_string())
-            .output()
-            .with_context(|| format!("cannot run {}", self.program.display()))?;
-        match output.status.code() {
-            Some(0) => Ok(Some(String::from_utf8(output.stdout)?.trim().parse()?)),
-            Some(UNSUPPORTED) => Ok(None),
-            _ => bail!(
-                "{} {arguments} failed: {}",
-                self.name,
-                String::from_utf8_lossy(&output.stderr)
-            ),
-        }
+    fn turn(&mut self, case: &str, seconds: f64) -> Result<Option<f64>> {
+        let mut answer = String::new();
+        let asked = writeln!(self.pipes.0, "{seconds} {case}");
+        let answered = asked.is_ok() && self.pipes.1.read_line(&mut answer)? > 0;
+        ensure!(answered, "{} ended at `{case}`: {}", self.name, self.process.wait()?);
+        let times = answer.split_whitespace().map(str::parse).collect::<Result<_, _>>();
+        Ok(typical(times.with_context(|| format!("{} answered {answer:?}", self.name))?))
     }
 }
 
-pub fn median(mut values: Vec<f64>) -> Option<f64> {
+fn median(mut values: Vec<f64>) -> Option<f64> {
     values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied()
+    let upper = values.get(values.len() / 2)?;
+    Some((values[(values.len() - 1) / 2] + upper) / 2.0)
 }
 
-/// The median call in microseconds, by the peer's rules: at least seven calls, the first two
-/// dropped, and `prepare` untimed.
+/// The median of a turn's calls, without up to two that warm it up.
+fn typical(mut times: Vec<f64>) -> Option<f64> {
+    median(times.split_off((times.len() / 2).min(2)))
+}
+
+/// Our turn: the typical call in microseconds. `prepare` is untimed.
 pub fn time<I, O>(
     seconds: f64,
     mut prepare: impl FnMut() -> Result<I>,
     mut call: impl FnMut(&I) -> candle_core::Result<O>,
 ) -> Result<f64> {
     let (mut times, mut spent) = (Vec::new(), 0.0);
-    while times.len() < 7 || (spent < seconds && times.len() < 5000) {
+    while spent < seconds && times.len() < MOST_CALLS {
         let input = prepare()?;
         let start = Instant::now();
         drop(std::hint::black_box(call(&input)?));
         times.push(start.elapsed().as_secs_f64() * 1e6);
         spent += times[times.len() - 1] / 1e6;
     }
-    median(times.split_off(2)).context("no call was timed")
+    typical(times).context("--seconds must be positive")
+}
+
+/// One way for a peer to do a piece of work, and its turns so far.
+struct Variant {
+    case: String,
+    times: Vec<f64>,
+}
+
+/// A peer's ways to do one piece of work. The fastest counts.
+pub struct Entry(Vec<Variant>);
+
+impl Entry {
+    pub fn new(cases: impl IntoIterator<Item = String>) -> Self {
+        Self(cases.into_iter().map(|case| Variant { case, times: Vec::new() }).collect())
+    }
+
+    /// Gives each variant that is still in the running a turn.
+    pub fn round(&mut self, peer: &mut Peer, seconds: f64) -> Result<()> {
+        for variant in &mut self.0 {
+            variant.times.extend(peer.turn(&variant.case, seconds)?);
+        }
+        let least = |variant: &Variant| variant.times.iter().copied().reduce(f64::min);
+        let limit = HOPELESS * self.time().unwrap_or(0.0);
+        self.0.retain(|variant| least(variant).is_some_and(|time| time <= limit));
+        if !self.0.is_empty() {
+            std::thread::sleep(PAUSE);
+        }
+        Ok(())
+    }
+
+    pub fn time(&self) -> Option<f64> {
+        self.0.iter().filter_map(|variant| median(variant.times.clone())).reduce(f64::min)
+    }
+}
+
+/// Microseconds: the median over rounds, for us and for each peer that does the work.
+pub struct Times {
+    pub ours: f64,
+    pub peers: Vec<Option<f64>>,
 }
 
 pub struct Rounds {
     pub peers: Vec<Peer>,
     pub count: usize,
     pub seconds: f64,
+    /// No round starts once a call of each contender, times the rounds so far, takes this long.
+    pub patience: f64,
 }
 
 impl Rounds {
-    /// The median over rounds of `ours`, and of each peer on the `variants` of its arguments.
-    /// The first round finds each peer's fastest variant, and later rounds run that one.
+    /// Alternates turns of `ours`, which is given the seconds, and of each peer on `cases`.
     pub fn run(
-        &self,
-        variants: &[String],
-        mut ours: impl FnMut() -> Result<f64>,
-    ) -> Result<(f64, Vec<Option<f64>>)> {
-        let mut own = Vec::new();
-        let mut peers = vec![(variants, Vec::new()); self.peers.len()];
-        for _ in 0..self.count {
-            own.push(ours()?);
-            for (peer, (variants, times)) in self.peers.iter().zip(&mut peers) {
-                // Our pool spins for a while after its last job, and would take a peer's core.
-                std::thread::sleep(Duration::from_millis(20));
-                let mut best: Option<(f64, &String)> = None;
-                for variant in *variants {
-                    let time = peer.time(variant, self.seconds)?;
-                    if let Some(time) = time.filter(|&time| best.is_none_or(|best| time < best.0)) {
-                        best = Some((time, variant));
-                    }
-                }
-                *variants = best.map_or(&[], |best| std::slice::from_ref(best.1));
-                times.extend(best.map(|best| best.0));
+        &mut self,
+        cases: &[String],
+        mut ours: impl FnMut(f64) -> Result<f64>,
+    ) -> Result<Times> {
+        let (mut own, mut spent) = (Vec::new(), 0.0);
+        let mut entries: Vec<_> = self.peers.iter().map(|_| Entry::new(cases.to_vec())).collect();
+        while own.len() < self.count && spent < self.patience * 1e6 {
+            own.push(ours(self.seconds)?);
+            std::thread::sleep(PAUSE);
+            for (entry, peer) in entries.iter_mut().zip(&mut self.peers) {
+                entry.round(peer, self.seconds)?;
             }
+            spent += own[own.len() - 1] + entries.iter().filter_map(Entry::time).sum::<f64>();
         }
-        let own = median(own).context("--rounds must be at least 1")?;
-        Ok((own, peers.into_iter().map(|peer| median(peer.1)).collect()))
+        let ours = median(own).context("--rounds and --patience must be positive")?;
+        Ok(Times { ours, peers: entries.iter().map(Entry::time).collect() })
     }
 }

@@ -1,0 +1,88 @@
+//! The MoE layer, beside its peers and the machine's limits.
+
+use std::collections::HashSet;
+
+use anyhow::{Context, Result};
+use candle_core::{Device, Module, Tensor};
+use candle_moe_ops::Format;
+
+use crate::common::{Layer, Shape};
+use crate::table::Table;
+use crate::timing::{Entry, Peer, Rounds, time};
+use crate::{Fresh, threads};
+
+/// A turn of `roofline.c`: a few trials.
+const LIMIT_SECONDS: f64 = 0.015;
+
+/// The read bandwidth and the arithmetic peak, measured in the rounds that they are to bound.
+struct Limits([Entry; 2]);
+
+impl Limits {
+    fn new(format: Format) -> Self {
+        let arithmetic = match format {
+            Format::F32 | Format::F16 => "f32",
+            Format::BF16 => "bf16",
+            _ => "int8",
+        };
+        let reads = [2, 4, 8].map(|streams| format!("read {streams}"));
+        Self([Entry::new(reads), Entry::new([arithmetic.into()])])
+    }
+
+    /// The share of whichever limit is nearer.
+    fn share(&self, bytes: usize, operations: usize, micros: f64) -> Option<String> {
+        let (read, peak) = (1e6 / self.0[0].time()?, 1e6 / self.0[1].time()?);
+        let percent = |amount: usize, limit: f64| amount as f64 / micros / limit / 10.0;
+        Some(match (percent(bytes, read), percent(operations, peak)) {
+            (memory, arithmetic) if memory > arithmetic => {
+                format!("{memory:.0}% of {read:.0} GB/s")
+            }
+            (_, arithmetic) => format!("{arithmetic:.0}% of {peak:.0} Gop/s"),
+        })
+    }
+}
+
+/// The bytes of weights that `xs` need.
+fn bytes_read(layer: &Layer, xs: &Tensor, expert_bytes: usize) -> Result<usize> {
+    let ids = layer.layer.route(xs)?.ids().flatten_all()?.to_vec1::<u32>()?;
+    let picked = ids.into_iter().collect::<HashSet<_>>().len();
+    Ok(picked * expert_bytes + layer.router.elem_count() * size_of::<f32>())
+}
+
+pub fn run(
+    rounds: &mut Rounds,
+    mut roofline: Option<&mut Peer>,
+    shape: Shape,
+    formats: &[Format],
+    batches: &[usize],
+) -> Result<()> {
+    let Shape { experts, top_k, hidden, intermediate } = shape;
+    let title = format!("layer ({experts}, {top_k}, {hidden}, {intermediate}), tokens, ms");
+    let mut table = Table::new(&title, "share of the limit", &rounds.peers);
+    let rows = Fresh::new(batches.iter().copied().max().unwrap_or(0), hidden)?;
+    for &format in formats {
+        let layer = Layer::new(shape, format, &Device::Cpu)?;
+        let expert_bytes = 3 * layer.weights[0].narrow(0, 1)?.to_bytes()?.len();
+        for &tokens in batches {
+            let case = format!("layer {format} {experts} {top_k} {hidden} {intermediate} {tokens}");
+            let cases = [0, 1].map(|repack| format!("{case} {} {repack}", threads()));
+            let (mut limits, mut last) = (Limits::new(format), None);
+            let times = rounds.run(&cases, |seconds| {
+                if let Some(roofline) = &mut roofline {
+                    limits
+                        .0
+                        .iter_mut()
+                        .try_for_each(|entry| entry.round(roofline, LIMIT_SECONDS))?;
+                }
+                let call = |xs: &Tensor| Ok(last.replace((xs.clone(), layer.layer.forward(xs)?)));
+                time(seconds, || rows.take(tokens), call)
+            })?;
+            let (xs, ys) = last.context("no call was timed")?;
+            layer.check(&xs, &ys)?;
+            let bytes = bytes_read(&layer, &xs, expert_bytes)?;
+            let share = limits.share(bytes, 6 * tokens * top_k * hidden * intermediate, times.ours);
+            table.row(format!("{format}, {tokens}"), times, 1e3, &share.unwrap_or_default());
+        }
+    }
+    batches.iter().for_each(|tokens| table.mean(&format!(", {tokens}")));
+    Ok(())
+}

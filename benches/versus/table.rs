@@ -1,0 +1,44 @@
+//! A Markdown table of times and speed-ups, printed as its rows come.
+
+use crate::timing::{Peer, Times};
+
+pub struct Table {
+    peers: usize,
+    ratios: Vec<(String, Vec<Option<f64>>)>,
+}
+
+impl Table {
+    pub fn new(title: &str, last: &str, peers: &[Peer]) -> Self {
+        let names: String =
+            peers.iter().map(|peer| format!(" {} | speed-up |", peer.name)).collect();
+        println!("\n| {title} | ours |{names} {last} |\n|{}", "---|".repeat(3 + 2 * peers.len()));
+        Self { peers: peers.len(), ratios: Vec::new() }
+    }
+
+    /// Times are shown in `unit` microseconds.
+    pub fn row(&mut self, case: String, Times { ours, peers }: Times, unit: f64, last: &str) {
+        let cell = |time: &Option<f64>| match time {
+            Some(time) => format!(" {:.2} | {:.2} |", time / unit, time / ours),
+            None => " | |".into(),
+        };
+        let cells: String = peers.iter().map(cell).collect();
+        println!("| {case} | {:.2} |{cells} {last} |", ours / unit);
+        self.ratios.push((case, peers.iter().map(|time| time.map(|time| time / ours)).collect()));
+    }
+
+    /// The geometric mean of the speed-ups of the cases that end in `suffix`.
+    pub fn mean(&self, suffix: &str) {
+        let cell = |peer: usize| {
+            let cases = self.ratios.iter().filter(|row| row.0.ends_with(suffix));
+            let logs: Vec<_> = cases.filter_map(|row| row.1[peer]).map(f64::ln).collect();
+            match logs.len() {
+                0 => " | |".into(),
+                len => format!(" | {:.2} |", (logs.iter().sum::<f64>() / len as f64).exp()),
+            }
+        };
+        if self.peers > 0 {
+            let cells: String = (0..self.peers).map(cell).collect();
+            println!("| geometric mean{suffix} | |{cells} |");
+        }
+    }
+}
