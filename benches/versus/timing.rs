@@ -21,7 +21,10 @@ pub struct Peer {
 
 impl Peer {
     pub fn start(name: &str, program: &str) -> Result<Self> {
-        let process = Command::new(program).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+        let mut command = Command::new(program);
+        // Some builds of PyTorch would otherwise spin for 200 ms, well past the pause.
+        command.env("KMP_BLOCKTIME", "10");
+        let process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut process = process.with_context(|| format!("cannot run {program}"))?;
         let (input, output) =
             process.stdin.take().zip(process.stdout.take()).context("no pipes")?;
