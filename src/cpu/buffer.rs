@@ -5,7 +5,7 @@ use half::{bf16, f16};
 
 use super::math::{narrow_bf16, widen_bf16};
 use super::memory;
-use super::simd::{LANES, Lanes, Simd};
+use super::simd::{LANES, Lanes, Simd, floats};
 use crate::spec::Rows;
 
 /// Evaluates `$body` with the vector inside a storage of any type that an op takes.
@@ -78,6 +78,18 @@ pub(super) fn row_of(buffers: &[Buffer], rows: &Rows, row: usize) -> Run {
     buffers[rows.buffer].row(rows, row)
 }
 
+/// Calls `body` with the starts of whole vectors that cover `len` elements, which is at least 16.
+/// An overlap at the end is faster than a masked store, and few CPUs can mask 16-bit loads.
+#[inline(always)]
+fn for_each_vector(len: usize, mut body: impl FnMut(usize)) {
+    for index in 0..len / LANES {
+        body(index * LANES);
+    }
+    if !len.is_multiple_of(LANES) {
+        body(len - LANES);
+    }
+}
+
 /// Evenly spaced elements of a buffer.
 ///
 /// Each `unsafe` method needs the elements that it names to lie within the live buffer, and no
@@ -91,11 +103,10 @@ pub(super) struct Run {
 }
 
 impl Run {
-    /// The inverse of [`adjacent_f32`](Self::adjacent_f32), with the type and step known at
-    /// compile time.
+    /// The first element and those that follow it in memory, with the step known at compile time.
     #[inline(always)]
-    pub fn of_f32(first: *mut f32) -> Self {
-        Buffer { start: first.cast(), dtype: DType::F32 }.run(0, 1)
+    pub fn adjacent(self) -> Self {
+        Self { step: 1, ..self }
     }
 
     #[inline(always)]
@@ -121,6 +132,11 @@ impl Run {
         for offset in (0..bytes).step_by(super::simd::CACHE_LINE) {
             s.prefetch(self.address().wrapping_add(offset));
         }
+    }
+
+    #[inline(always)]
+    pub fn address(self) -> *const u8 {
+        self.buffer.address(self.start)
     }
 
     /// The first element's address, if the elements are adjacent f32.
@@ -201,20 +217,33 @@ impl Run {
     }
 
     /// Fills `to`, which has `len.div_ceil(16)` vectors, with `len` elements and then `fill`.
-    /// Returns each lane's maximum, or `f32::MIN` if that is larger.
+    /// Returns a vector whose largest lane is the elements' maximum, or `f32::MIN` if that is
+    /// larger. It may count `fill` among them, and an element in two lanes.
     ///
     /// # Safety
     /// See [`Run`]. The buffer holds floats.
     #[inline(always)]
     pub unsafe fn read<S: Simd>(self, s: S, len: usize, fill: f32, to: &mut [Lanes]) -> S::F {
-        let Some(from) = self.adjacent_f32() else {
-            // SAFETY: the caller's promise.
-            return s.run(
-                #[inline(always)]
-                move || unsafe { self.read_any(s, len, fill, to) },
-            );
-        };
-        let mut max = s.splat(f32::MIN);
+        // SAFETY: the caller's promise, for the buffer's own type.
+        unsafe {
+            match self.buffer.dtype {
+                DType::F32 if self.step == 1 => self.read_floats(s, len, fill, to),
+                DType::F16 | DType::BF16 if self.step == 1 && len >= LANES => {
+                    self.read_halves(s, len, fill, to)
+                }
+                _ => s.run(
+                    #[inline(always)]
+                    move || self.read_any(s, len, fill, to),
+                ),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As [`read`](Self::read), for adjacent f32.
+    #[inline(always)]
+    unsafe fn read_floats<S: Simd>(self, s: S, len: usize, fill: f32, to: &mut [Lanes]) -> S::F {
+        let (from, mut max) = (self.at::<f32>(0), s.splat(f32::MIN));
         let (whole, rest) = to.split_at_mut(len / LANES);
         // SAFETY: the caller's promise, for the first `len` elements.
         unsafe {
@@ -230,6 +259,27 @@ impl Run {
                 max = s.max(values, max);
             }
         }
+        max
+    }
+
+    /// # Safety
+    /// As [`read`](Self::read), for at least 16 adjacent F16 or BF16.
+    #[inline(always)]
+    unsafe fn read_halves<S: Simd>(self, s: S, len: usize, fill: f32, to: &mut [Lanes]) -> S::F {
+        let mut max = s.splat(f32::MIN);
+        s.store(&mut to[(len - 1) / LANES], s.splat(fill));
+        let (is_f16, to) = (self.buffer.dtype == DType::F16, to.as_mut_ptr().cast::<f32>());
+        // SAFETY: each vector lies within the `len` elements, for which `to` has room.
+        for_each_vector(
+            len,
+            #[inline(always)]
+            |first| unsafe {
+                let halves = self.at::<u16>(first).cast::<[u16; LANES]>().read();
+                let values = if is_f16 { s.widen_f16(halves) } else { widen_bf16(s, halves) };
+                s.write(to.add(first), values);
+                max = s.max(values, max);
+            },
+        );
         max
     }
 
@@ -264,23 +314,35 @@ impl Run {
     #[inline(always)]
     pub unsafe fn write<S: Simd>(self, s: S, len: usize, from: &[Lanes], factor: f32) {
         let from = &from[..len.div_ceil(LANES)];
-        let Some(to) = self.adjacent_f32().filter(|_| len >= LANES) else {
+        if self.step != 1 || len < LANES {
             // SAFETY: the caller's promise.
             return s.run(
                 #[inline(always)]
                 move || unsafe { self.write_any(s, len, from, factor) },
             );
-        };
-        // SAFETY: the caller's promise, for the first `len` elements. The last vector overlaps
-        // the one before it, which is faster than a masked store.
+        }
+        let (is_f16, from) = (self.buffer.dtype == DType::F16, floats(from).as_ptr());
+        // SAFETY: the caller's promise, for the buffer's own type; each vector lies within the `len`
+        // elements.
         unsafe {
-            for (index, lanes) in from[..len / LANES].iter().enumerate() {
-                s.write(to.add(index * LANES), s.mul(s.load(lanes), s.splat(factor)));
+            if self.buffer.dtype == DType::F32 {
+                return for_each_vector(
+                    len,
+                    #[inline(always)]
+                    |first| {
+                        s.write(self.at(first), s.mul(s.read(from.add(first)), s.splat(factor)));
+                    },
+                );
             }
-            if !len.is_multiple_of(LANES) {
-                let last = s.read(from.as_ptr().cast::<f32>().add(len - LANES));
-                s.write(to.add(len - LANES), s.mul(last, s.splat(factor)));
-            }
+            for_each_vector(
+                len,
+                #[inline(always)]
+                |first| {
+                    let values = s.mul(s.read(from.add(first)), s.splat(factor));
+                    let halves = if is_f16 { s.narrow_f16(values) } else { narrow_bf16(s, values) };
+                    self.at::<u16>(first).cast::<[u16; LANES]>().write(halves);
+                },
+            );
         }
     }
 

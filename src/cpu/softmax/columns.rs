@@ -3,7 +3,7 @@
 
 use super::Call;
 use crate::cpu::buffer::{Buffer, Run};
-use crate::cpu::simd::{LANES, Lanes, Simd};
+use crate::cpu::simd::{CACHE_LINE, LANES, Lanes, Simd};
 use crate::cpu::{math, pool};
 use crate::spec::{Rows, SoftmaxSpec};
 
@@ -11,8 +11,11 @@ use crate::spec::{Rows, SoftmaxSpec};
 const MAX_LEN: usize = 1 << 15;
 /// Vectors in a tile, where the rows are short enough: 256 KiB, to stay in L2.
 const TILE_VECTORS: usize = 4096;
-/// Vectors side by side in a tile.
+/// Vectors side by side in a tile: at least a cache line of half types, which threads must not share.
+const MIN_WIDTH: usize = 2;
 const MAX_WIDTH: usize = 16;
+/// Vectors by which prefetching leads a tile's reads and writes.
+const AHEAD: usize = 32;
 /// Weights are summed in runs of this many, and runs in runs, to bound rounding error.
 const SUM_RUN: usize = 32;
 
@@ -32,7 +35,8 @@ fn across(buffer: Buffer, rows: &Rows, start: usize, index: usize) -> Run {
 
 pub(super) fn run<S: Simd>(s: S, call: Call) {
     let spec = call.spec;
-    let width = (TILE_VECTORS / spec.len).clamp(1, MAX_WIDTH).min(spec.inner.div_ceil(LANES));
+    let width =
+        (TILE_VECTORS / spec.len).clamp(MIN_WIDTH, MAX_WIDTH).min(spec.inner.div_ceil(LANES));
     let tile_rows = width * LANES;
     let tiles_across = spec.inner.div_ceil(tile_rows);
     let tiles = spec.rows / spec.inner * tiles_across;
@@ -67,7 +71,16 @@ fn tile<S: Simd>(s: S, call: Call, row: usize, count: usize, scratch: &mut [Lane
     let (xs_start, out_start) = (spec.xs.start(row), spec.out.start(row));
     let mask = spec.mask.as_ref().map(|mask| (mask, mask.start(row)));
 
+    // A tile's short runs, far apart, are no stream to the CPU's own prefetcher.
+    let (size, ahead) = (spec.xs.dtype.size_in_bytes(), AHEAD.div_ceil(width));
+    let prefetch = |run: Run| {
+        for line in 0..(count * size).div_ceil(CACHE_LINE) {
+            s.prefetch(run.address().wrapping_add(line * CACHE_LINE));
+        }
+    };
+
     for (index, logits) in scratch.chunks_exact_mut(width).enumerate() {
+        prefetch(across(call.buffers[spec.xs.buffer], &spec.xs, xs_start, index + ahead));
         // SAFETY: `count` rows are evenly spaced in each view, and `index` is within a row.
         unsafe {
             across(call.buffers[spec.xs.buffer], &spec.xs, xs_start, index)
@@ -124,6 +137,7 @@ fn tile<S: Simd>(s: S, call: Call, row: usize, count: usize, scratch: &mut [Lane
 
     let mut results = [Lanes::ZERO; MAX_WIDTH];
     for index in 0..spec.len {
+        prefetch(across(call.out, &spec.out, out_start, index + ahead));
         for (column, (result, &norm)) in results[..width].iter_mut().zip(&norms).enumerate() {
             let value = match scratch.get(index * width + column) {
                 Some(lanes) => s.load(lanes),

@@ -15,6 +15,8 @@ const BATCH_ROWS: usize = 8;
 /// would wait for each other's fault.
 const JOB_ENTRIES: usize = 1 << 20;
 const JOBS_PER_THREAD: usize = 4;
+/// The longest row whose weights one thread keeps until its total is known: 256 KiB, to stay in L2.
+const KEPT_CHUNKS: usize = 32;
 
 struct Scratch {
     values: Vec<Lanes>,
@@ -25,6 +27,10 @@ impl Scratch {
     fn new(call: Call, vectors: usize) -> Self {
         let masks = if call.spec.mask.is_some() { CHUNK_VECTORS } else { 0 };
         Self { values: vec![Lanes::ZERO; vectors], masks: vec![Lanes::ZERO; masks] }
+    }
+
+    fn holds_row(&self, call: Call) -> bool {
+        self.values.len() * LANES >= call.spec.len
     }
 }
 
@@ -39,7 +45,9 @@ pub(super) fn run<S: Simd>(s: S, call: Call) {
     let per_job = rows.div_ceil(wanted).min(JOB_ENTRIES.div_ceil(len));
     pool::run(rows.div_ceil(per_job), threads > 1, &|jobs| {
         let batch = (CHUNK_VECTORS / len.div_ceil(LANES)).clamp(1, BATCH_ROWS).min(rows);
-        let mut scratch = Scratch::new(call, batch * len.min(CHUNK).div_ceil(LANES));
+        let keeps = chunks <= KEPT_CHUNKS && !parks(call) && !call.spec.log;
+        let entries = if keeps { len } else { len.min(CHUNK) };
+        let mut scratch = Scratch::new(call, batch * entries.div_ceil(LANES));
         let mut masses = vec![NO_MASS; if chunks > 1 { chunks } else { 0 }];
         for rows in jobs.map(|job| job * per_job..rows.min((job + 1) * per_job)) {
             if chunks == 1 {
@@ -55,7 +63,7 @@ pub(super) fn run<S: Simd>(s: S, call: Call) {
     });
 }
 
-/// [`short_rows`] for packed F32 rows with no options, where its choices for each row would cost
+/// [`short_rows`] for packed rows with no options, where its choices for each row would cost
 /// as much as the arithmetic. It stops at a batch with a row that needs the non-finite policy, and
 /// returns the first row that it has not written.
 fn plain_rows<S: Simd>(
@@ -68,7 +76,7 @@ fn plain_rows<S: Simd>(
     let spec = call.spec;
     let packed = |buffer: Buffer, view: &Rows| {
         let is_packed = view.axes.iter().all(|axis| *axis == (spec.rows, spec.len));
-        buffer.row(view, 0).adjacent_f32().filter(|_| is_packed)
+        (is_packed && view.step == 1).then(|| buffer.row(view, 0))
     };
     let no_options = call.is_plain()
         && !spec.log
@@ -84,24 +92,24 @@ fn plain_rows<S: Simd>(
         #[inline(always)]
         move || {
             let (len, stride) = (spec.len, spec.len.div_ceil(LANES));
+            let step = LANES * spec.xs.dtype.size_in_bytes();
             for first in rows.clone().step_by(batch) {
                 let (count, mut totals) = (batch.min(rows.end - first), [0.0; BATCH_ROWS]);
-                let at = |start: *mut f32, i: usize| start.wrapping_add((first + i) * len);
+                let at = |start: Run, i: usize| start.adjacent().skip((first + i) * len);
                 for (i, max) in totals[..count].iter_mut().enumerate() {
                     let logits = &mut values[i * stride..][..stride];
                     // SAFETY: the row is one of `spec.xs`.
-                    *max = s.reduce_max(unsafe {
-                        Run::of_f32(at(xs, i)).read(s, len, f32::NEG_INFINITY, logits)
-                    });
+                    *max =
+                        s.reduce_max(unsafe { at(xs, i).read(s, len, f32::NEG_INFINITY, logits) });
                 }
                 for (i, total) in totals[..count].iter_mut().enumerate() {
-                    let ahead = [at(xs, i + batch), at(out, i)].map(|at| at.cast_const().cast());
+                    let ahead = [at(xs, i + batch).address(), at(out, i).address()];
                     *total = exponentiate(
                         s,
                         &mut values[i * stride..][..stride],
                         *total,
                         true,
-                        (ahead, size_of::<Lanes>()),
+                        (ahead, step),
                     );
                 }
                 if !totals[..count].iter().all(|&total| total > 0.0) {
@@ -109,9 +117,7 @@ fn plain_rows<S: Simd>(
                 }
                 for (i, total) in totals[..count].iter().enumerate() {
                     // SAFETY: the row is one of `spec.out`, and one job has it.
-                    unsafe {
-                        Run::of_f32(at(out, i)).write(s, len, &values[i * stride..], 1.0 / total)
-                    };
+                    unsafe { at(out, i).write(s, len, &values[i * stride..], 1.0 / total) };
                 }
             }
             rows.end
@@ -164,7 +170,7 @@ fn short_rows<S: Simd>(
 }
 
 /// Whether a long row's weights can wait in the output until its total is known. If not, they
-/// are computed again.
+/// wait in a scratch that holds the whole row, or are computed again.
 fn parks(call: Call) -> bool {
     !call.spec.log && call.out.row(&call.spec.out, 0).adjacent_f32().is_some()
 }
@@ -178,12 +184,14 @@ fn weigh_chunks<S: Simd>(
     masses: &mut [Mass],
     scratch: &mut Scratch,
 ) {
+    let kept = scratch.holds_row(call);
     let (values, masks) = (&mut scratch.values[..], &mut scratch.masks[..]);
     s.run(
         #[inline(always)]
         move || {
             for (index, mass) in (first..).zip(masses) {
                 let chunk = Chunk::new(call, row, index);
+                let values = &mut values[if kept { index * CHUNK_VECTORS } else { 0 }..];
                 let max = chunk.load(s, call, values, masks);
                 *mass = chunk.weigh(s, call, max, (values, masks), chunk.ahead(call, chunk.len));
                 if parks(call) {
@@ -203,12 +211,14 @@ fn emit_chunks<S: Simd>(
     norm: Norm,
     scratch: &mut Scratch,
 ) {
+    let kept = scratch.holds_row(call);
     let (values, masks) = (&mut scratch.values[..], &mut scratch.masks[..]);
     s.run(
         #[inline(always)]
         move || {
             for (index, &mass) in (first..).zip(masses) {
                 let chunk = Chunk::new(call, row, index);
+                let values = &mut values[if kept { index * CHUNK_VECTORS } else { 0 }..];
                 let out = call.out.row(&call.spec.out, row).skip(chunk.first);
                 if let Some(parked) = out.adjacent_f32().filter(|_| parks(call)) {
                     let factor = norm.factor(mass);
@@ -217,9 +227,11 @@ fn emit_chunks<S: Simd>(
                     parked.iter_mut().for_each(|weight| *weight *= factor);
                     continue;
                 }
-                let max = chunk.load(s, call, values, masks);
-                if !call.spec.log {
-                    chunk.weigh(s, call, max, (values, masks), chunk.ahead(call, chunk.len));
+                if !kept {
+                    let max = chunk.load(s, call, values, masks);
+                    if !call.spec.log {
+                        chunk.weigh(s, call, max, (values, masks), chunk.ahead(call, chunk.len));
+                    }
                 }
                 chunk.emit(s, call, mass, norm, values);
             }
