@@ -18,8 +18,7 @@ use candle_core::{CpuStorage, DType, Result, bail};
 
 use crate::spec::Spec;
 use buffer::{Buffer, Output};
-use simd::Simd;
-use tier::Kernel;
+use simd::{Kernel, Simd};
 pub(crate) use tier::Tier;
 
 /// A spec and its buffers.

@@ -6,17 +6,11 @@ use candle_core::{Result, bail};
 
 #[cfg(target_arch = "aarch64")]
 use super::simd::neon::{self, Neon};
-use super::simd::{Simd, portable::Portable};
+use super::simd::{Kernel, portable::Portable};
 #[cfg(target_arch = "x86_64")]
 use super::simd::{avx2::Avx2, avx512::Avx512};
 
 const VARIABLE: &str = "CANDLE_MOE_ISA";
-
-/// Work that is generic over the instruction set.
-pub(super) trait Kernel {
-    type Output;
-    fn run<S: Simd>(self, s: S) -> Self::Output;
-}
 
 macro_rules! tiers {
     ($($name:literal $(on $arch:literal)?: $variant:ident($token:ty) = $detect:expr;)*) => {
@@ -55,9 +49,9 @@ macro_rules! tiers {
 tiers! {
     "avx512" on "x86_64": Avx512(Avx512) = Avx512::detect();
     "avx2" on "x86_64": Avx2(Avx2) = Avx2::detect();
-    "neon-i8mm" on "aarch64": NeonI8mm(Neon<{ neon::I8MM }>) = Neon::detect();
-    "neon-dotprod" on "aarch64": NeonDotprod(Neon<{ neon::DOTPROD }>) = Neon::detect();
-    "neon" on "aarch64": Neon(Neon<{ neon::PLAIN }>) = Neon::detect();
+    "neon-i8mm" on "aarch64": NeonI8mm(Neon) = Neon::detect(neon::I8MM);
+    "neon-dotprod" on "aarch64": NeonDotprod(Neon) = Neon::detect(neon::DOTPROD);
+    "neon" on "aarch64": Neon(Neon) = Neon::detect(neon::PLAIN);
     "portable": Portable(Portable) = Some(Portable);
 }
 

@@ -13,7 +13,7 @@ const MAX_TILE_ROWS: usize = 4;
 /// Six tokens' activations for a chunk take 18 KiB.
 const MAX_CHUNK: usize = 768;
 /// Rows that stay in L2 while every tile of tokens passes over them.
-const BLOCK_ROWS: usize = 16;
+const BLOCK_ROWS: usize = LANES;
 /// Bytes by which the prefetching of a streamed row leads its use.
 const STREAM_AHEAD: usize = 1024;
 
@@ -89,14 +89,35 @@ const fn step<S: Simd, E: Element>() -> usize {
     4 * S::PART_LANES / E::INPUT_BYTES
 }
 
-/// Walks over the next block of rows while the tiles work on this one.
+/// What a tile prefetches for each cache line that it reads of its rows.
 #[derive(Clone, Copy)]
-struct Prefetch {
-    at: *const u8,
-    /// From the block's first half to its second: two streams are served faster than one.
-    second: usize,
-    /// The tiles that share the walk.
-    token_tiles: usize,
+enum Prefetch {
+    /// Each of those rows, a little further on.
+    Rows,
+    /// The next block, from `at` and from `half` bytes later, since two streams are served faster
+    /// than one. The tiles of tokens share the walk, `pace` bytes for each pair of rows.
+    Block { at: *const u8, half: usize, pace: usize },
+}
+
+impl Prefetch {
+    /// `rows` are a tile's, which is about to read the line at `offset` of each.
+    #[inline(always)]
+    fn line<S: Simd>(&mut self, s: S, rows: &[*const u8], offset: usize) {
+        match self {
+            Self::Rows => {
+                for row in rows {
+                    s.prefetch(row.wrapping_add(offset + STREAM_AHEAD));
+                }
+            }
+            Self::Block { at, half, pace } => {
+                for _ in 0..rows.len() / 2 {
+                    s.prefetch(*at);
+                    s.prefetch(at.wrapping_add(*half));
+                    *at = at.wrapping_add(*pace);
+                }
+            }
+        }
+    }
 }
 
 /// # Safety
@@ -108,9 +129,10 @@ pub(super) unsafe fn multiply<S: Simd, E: Element>(s: S, product: Product, out: 
     out.fill(0.0);
     let token_tiles = xs.len().div_ceil(TILE_TOKENS);
     let chunk_len = k.div_ceil(k.div_ceil(MAX_CHUNK)).next_multiple_of(BLOCK);
-    // With one tile of tokens, memory is the limit. A block then takes a row from each quarter of
-    // the rows, so that the weights are read as four long streams.
-    let streams = token_tiles == 1;
+    // With one tile of tokens, memory is the limit. Unless rows are short, a block then takes one
+    // from each quarter of them, so that the weights are read as four long streams.
+    let streams = token_tiles == 1 && k * E::WEIGHT_BYTES >= STREAM_AHEAD;
+    let (half, pace) = (BLOCK_ROWS / 2 * stride, CACHE_LINE.div_ceil(token_tiles));
     let quarter = rows.div_ceil(MAX_TILE_ROWS);
     let (starts, apart) = if streams {
         ((0..quarter).step_by(1), quarter)
@@ -122,21 +144,26 @@ pub(super) unsafe fn multiply<S: Simd, E: Element>(s: S, product: Product, out: 
         let end = block + count;
         let at = if end < rows { product.weights.wrapping_add(end * stride) } else { product.next };
         let mut prefetch =
-            (!streams).then_some(Prefetch { at, second: BLOCK_ROWS / 2 * stride, token_tiles });
+            if streams { Prefetch::Rows } else { Prefetch::Block { at, half, pace } };
         for first in (0..k).step_by(chunk_len) {
             let chunk = Chunk {
                 weights: product.weights.wrapping_add(block * stride + first * E::WEIGHT_BYTES),
                 stride: apart * stride,
                 rows: count,
-                apart,
                 first,
                 len: chunk_len.min(k - first),
             };
             for_each_tile!(xs.len(), TILE_TOKENS, |T, token| {
-                let out = &mut out[token * out_stride + block..];
                 // SAFETY: the caller's promise; the chunk lies within the rows.
-                prefetch =
-                    unsafe { chunk.tiles::<S, E, T>(s, &xs[token..], out, out_stride, prefetch) };
+                let totals = unsafe { chunk.tiles::<S, E, T>(s, &xs[token..], &mut prefetch) };
+                for (t, Lanes(totals)) in totals.iter().enumerate() {
+                    let out = &mut out[(token + t) * out_stride + block..];
+                    if streams {
+                        (0..count).for_each(|row| out[row * apart] += totals[row]);
+                    } else {
+                        out[..LANES].iter_mut().zip(totals).for_each(|(sum, total)| *sum += total);
+                    }
+                }
             });
         }
     }
@@ -148,15 +175,12 @@ struct Chunk {
     weights: *const u8,
     stride: usize,
     rows: usize,
-    /// From one row's output to the next's.
-    apart: usize,
     first: usize,
     len: usize,
 }
 
 impl Chunk {
-    /// Adds this chunk's products with the first `T` of `xs` to `out`. Without `prefetch`, each
-    /// row is prefetched a little ahead of its use.
+    /// This chunk's products with the first `T` of `xs`, a lane for each row.
     ///
     /// # Safety
     /// As [`multiply`].
@@ -164,69 +188,73 @@ impl Chunk {
         self,
         s: S,
         xs: &[*const u8],
-        out: &mut [f32],
-        out_stride: usize,
-        prefetch: Option<Prefetch>,
-    ) -> Option<Prefetch> {
+        prefetch: &mut Prefetch,
+    ) -> [Lanes; T] {
         let xs: [_; T] = std::array::from_fn(|t| xs[t].wrapping_add(self.first * E::INPUT_BYTES));
-        s.run(#[inline(always)] move || {
-            // Copies of what was captured, which would otherwise be kept in memory.
-            let (chunk, xs, streams) = (self, xs, prefetch.is_none());
-            let walk =
-                prefetch.unwrap_or(Prefetch { at: std::ptr::null(), second: 0, token_tiles: 1 });
-            let mut ahead = walk.at;
-            let (step, height) = const { (step::<S, E>(), tile_rows::<S>(T)) };
-            let (whole, step_bytes) = (chunk.len / step * step, height * step * E::WEIGHT_BYTES);
-            let second = walk.second;
-            let pace = (step_bytes / 2).min(CACHE_LINE).div_ceil(walk.token_tiles);
-            for row in (0..chunk.rows).step_by(height) {
-                // Past the last row, the last row stands in.
-                let rows: [_; MAX_TILE_ROWS] = std::array::from_fn(|r| {
-                    chunk.weights.wrapping_add((row + r).min(chunk.rows - 1) * chunk.stride)
-                });
-                let mut sums = [[s.part_zero(); MAX_TILE_ROWS]; T];
-                // SAFETY: whole steps lie within the rows. The tail's weights are copied out and
-                // padded with zeros, as `Inputs` pads the activations.
-                unsafe {
-                    let mut at = 0;
-                    while streams && at < whole {
-                        for row in &rows[..height] {
-                            s.prefetch(row.wrapping_add(at * E::WEIGHT_BYTES + STREAM_AHEAD));
-                        }
-                        advance::<S, E, T>(s, (rows, at), (xs, at), &mut sums);
-                        at += step;
-                    }
-                    while at < whole {
-                        for _ in 0..step_bytes.div_ceil(2 * CACHE_LINE) {
-                            s.prefetch(ahead);
-                            s.prefetch(ahead.wrapping_add(second));
-                            ahead = ahead.wrapping_add(pace);
-                        }
-                        advance::<S, E, T>(s, (rows, at), (xs, at), &mut sums);
-                        at += step;
-                    }
-                    if whole < chunk.len {
-                        let tails = tails(rows, whole * E::WEIGHT_BYTES, (chunk.len - whole) * E::WEIGHT_BYTES);
-                        let tails = std::array::from_fn(|r| tails[r].as_ptr());
-                        advance::<S, E, T>(s, (tails, 0), (xs, whole), &mut sums);
-                    }
-                }
-                // Sums are reduced four at a time: one token's, or two tokens'.
-                unroll!(quad in [0, 1, 2, 3, 4, 5] {
-                    let place = |i: usize| ((4 * quad + i) / height, i % height);
-                    if place(0).0 < T {
-                        let parts = std::array::from_fn(|i| sums[place(i).0.min(T - 1)][place(i).1]);
-                        for (i, total) in s.part_sums(parts).into_iter().enumerate() {
-                            let (token, row) = (place(i).0, row + place(i).1);
-                            if token < T && row < chunk.rows {
-                                out[token * out_stride + row * chunk.apart] += total;
+        s.run(
+            #[inline(always)]
+            move || {
+                // Copies of what was captured, which would otherwise be kept in memory.
+                let (chunk, xs, mut ahead) = (self, xs, *prefetch);
+                let (height, mut totals) = (const { tile_rows::<S>(T) }, [Lanes::ZERO; T]);
+                for tile in 0..chunk.rows.min(BLOCK_ROWS).div_ceil(height) {
+                    // SAFETY: the caller's promise.
+                    let sums = unsafe { chunk.tile::<S, E, T>(s, tile * height, xs, &mut ahead) };
+                    // Sums are reduced four at a time: one token's, or two tokens'.
+                    unroll!(quad in [0, 1, 2, 3, 4, 5] {
+                        let place = |i: usize| (((4 * quad + i) / height).min(T - 1), i % height);
+                        if 4 * quad < T * height {
+                            let parts = std::array::from_fn(|i| sums[place(i).0][place(i).1]);
+                            for (i, total) in s.part_sums(parts).into_iter().enumerate() {
+                                totals[place(i).0].0[tile * height % LANES + place(i).1] = total;
                             }
                         }
-                    }
-                });
+                    });
+                }
+                *prefetch = ahead;
+                totals
+            },
+        )
+    }
+
+    /// The partial sums of the rows from `first` on. Past the last row, the last row stands in.
+    ///
+    /// # Safety
+    /// As [`multiply`]; `xs` point at the chunk's first entries.
+    #[inline(always)]
+    unsafe fn tile<S: Simd, E: Element, const T: usize>(
+        self,
+        s: S,
+        first: usize,
+        xs: [*const u8; T],
+        prefetch: &mut Prefetch,
+    ) -> [[S::Part; MAX_TILE_ROWS]; T] {
+        let (step, line) = const { (step::<S, E>(), CACHE_LINE / E::WEIGHT_BYTES) };
+        let rows: [_; MAX_TILE_ROWS] = std::array::from_fn(|r| {
+            self.weights.wrapping_add((first + r).min(self.rows - 1) * self.stride)
+        });
+        let (mut sums, mut at) = ([[s.part_zero(); MAX_TILE_ROWS]; T], 0);
+        // SAFETY: whole steps lie within the rows. The tail's weights are copied out and padded
+        // with zeros, as `Inputs` pads the activations.
+        unsafe {
+            while at < self.len / line * line {
+                prefetch.line(s, &rows[..const { tile_rows::<S>(T) }], at * E::WEIGHT_BYTES);
+                for _ in 0..line / step {
+                    advance::<S, E, T>(s, (rows, at), (xs, at), &mut sums);
+                    at += step;
+                }
             }
-            prefetch.map(|walk| Prefetch { at: ahead, ..walk })
-        })
+            while at + step <= self.len {
+                advance::<S, E, T>(s, (rows, at), (xs, at), &mut sums);
+                at += step;
+            }
+            if at < self.len {
+                let tails = tails(rows, at * E::WEIGHT_BYTES, (self.len - at) * E::WEIGHT_BYTES);
+                let tails = std::array::from_fn(|r| tails[r].as_ptr());
+                advance::<S, E, T>(s, (tails, 0), (xs, at), &mut sums);
+            }
+        }
+        sums
     }
 }
 

@@ -2,9 +2,10 @@
 
 use candle_core::Result;
 
+use super::unpack::{self, Class, Unpack};
 use crate::cpu::buffer::Run;
 use crate::cpu::math::{self, ROUND};
-use crate::cpu::simd::{CACHE_LINE, LANES, Lanes, Simd};
+use crate::cpu::simd::{CACHE_LINE, LANES, Lanes, PAIR_SUM, Simd};
 use crate::cpu::{memory, pool};
 use crate::format::Format;
 use crate::spec::Matrices;
@@ -20,6 +21,9 @@ pub(in crate::cpu) enum Form {
     F32,
     Bf16,
     Int8,
+    /// [`Int8`](Self::Int8), scaled so that neighbours also sum to within ±[`PAIR_SUM`]. On Gaussian
+    /// activations, that takes the NMSE of the rounding from 3e-5 to 5e-5.
+    Int8Pairs,
 }
 
 impl Form {
@@ -28,7 +32,10 @@ impl Form {
             _ if weights.exact => Self::F32,
             Format::BF16 if s.has_bf16_pairs() => Self::Bf16,
             Format::F32 | Format::F16 | Format::BF16 => Self::F32,
-            _ => Self::Int8,
+            format => match unpack::with_format!(format, U => <U as Unpack>::Class::MAX_CODE) {
+                max if max > S::FREE_CODE => Self::Int8Pairs,
+                _ => Self::Int8,
+            },
         }
     }
 
@@ -36,7 +43,7 @@ impl Form {
         match self {
             Self::F32 => 4 * BLOCK,
             Self::Bf16 => 2 * BLOCK,
-            Self::Int8 => size_of::<Int8Block>(),
+            Self::Int8 | Self::Int8Pairs => size_of::<Int8Block>(),
         }
     }
 
@@ -59,8 +66,18 @@ pub(super) struct Int8Block {
 
 impl Int8Block {
     #[inline(always)]
-    fn new<S: Simd>(s: S, halves: [S::F; 2]) -> Self {
-        let largest = s.reduce_max(s.max(math::abs(s, halves[0]), math::abs(s, halves[1])));
+    fn new<S: Simd>(s: S, halves: [S::F; 2], pairs: bool) -> Self {
+        let mut largest = s.max(math::abs(s, halves[0]), math::abs(s, halves[1]));
+        if const { S::FREE_CODE < u8::MAX } && pairs {
+            // Rounding two values adds less than 1 to a sum that is just short of the limit.
+            const SHARE: f32 = 127.0 / (PAIR_SUM as f32 - 1e-4);
+            for half in halves {
+                let values = s.to_array(half);
+                let swapped = s.load(&Lanes(std::array::from_fn(|lane| values[lane ^ 1])));
+                largest = s.max(s.mul(math::abs(s, s.add(half, swapped)), s.splat(SHARE)), largest);
+            }
+        }
+        let largest = s.reduce_max(largest);
         let largest = largest.max(127.0 * f32::MIN_POSITIVE);
         let (mut codes, mut half_sums) = ([[0; LANES]; 2], [0.0; 2]);
         for half in 0..2 {
@@ -155,7 +172,11 @@ impl Inputs {
                     Form::Bf16 => to
                         .cast::<[[u16; LANES]; 2]>()
                         .write([math::narrow_bf16(s, halves[0]), math::narrow_bf16(s, halves[1])]),
-                    Form::Int8 => to.cast::<Int8Block>().write(Int8Block::new(s, halves)),
+                    Form::Int8 | Form::Int8Pairs => to.cast::<Int8Block>().write(Int8Block::new(
+                        s,
+                        halves,
+                        self.form == Form::Int8Pairs,
+                    )),
                 }
             }
         }

@@ -11,26 +11,22 @@ use std::mem::MaybeUninit;
 use super::inputs::Int8Block;
 use super::unpack::{Block, Class, Header, Unpack};
 use super::{Product, for_each_tile};
-use crate::cpu::simd::{CACHE_LINE, Dot, Lanes, Simd, WideCodes, unroll};
+use crate::cpu::simd::{CACHE_LINE, Dot, Kernel, Lanes, Simd, unroll};
 
 /// Runs of 32 weights in a chunk: as many as the longest block has.
 const CHUNK_RUNS: usize = 8;
+/// Runs that are staged at once: 12 KiB.
+const STAGED_RUNS: usize = 16;
 /// How far ahead of the end of a chunk the unstaged kernel prefetches.
 const PREFETCH_BYTES: usize = 512;
 
-/// Whether codes of this class take two products, one for each nibble.
-const fn in_nibbles<S: Simd, C: Class>() -> bool {
-    C::MAX_CODE > 127 && matches!(S::WIDE_CODES, WideCodes::Nibbles)
-}
-
 const fn is_signed<S: Simd, C: Class>() -> bool {
-    C::MAX_CODE > 127 && matches!(S::WIDE_CODES, WideCodes::Signed)
+    C::MAX_CODE > 127 && S::SIGNED_CODES
 }
 
 /// A run of 32 weights of 16 rows, in the form that the tier multiplies.
 trait Run<S: Simd> {
-    /// `plane` is 1 only for high nibbles.
-    fn codes(&self, plane: usize, word: usize) -> S::I;
+    fn codes(&self, word: usize) -> S::I;
     fn scale(&self, group: usize) -> (S::F, S::F);
 }
 
@@ -44,11 +40,9 @@ struct Packed<'a, S: Simd, U> {
 
 impl<S: Simd, U: Unpack> Run<S> for Packed<'_, S, U> {
     #[inline(always)]
-    fn codes(&self, plane: usize, word: usize) -> S::I {
+    fn codes(&self, word: usize) -> S::I {
         let (s, codes) = (self.s, U::codes(self.block, self.run, word));
-        if const { in_nibbles::<S, U::Class>() } {
-            s.and(s.shr(codes, 4 * plane), s.splat_int(0x0f0f_0f0f))
-        } else if const { is_signed::<S, U::Class>() } {
+        if const { is_signed::<S, U::Class>() } {
             s.xor(codes, s.splat_int(0x8080_8080_u32 as i32))
         } else {
             codes
@@ -66,11 +60,16 @@ impl<S: Simd, U: Unpack> Run<S> for Packed<'_, S, U> {
     }
 }
 
-/// Only the planes and groups that the format has are written.
+/// Only the groups that the format has are written.
 #[repr(C, align(64))]
 struct Staged<S: Simd> {
     scales: [MaybeUninit<(S::F, S::F)>; 2],
-    codes: [[MaybeUninit<S::I>; 8]; 2],
+    codes: [MaybeUninit<S::I>; 8],
+}
+
+impl<S: Simd> Staged<S> {
+    const UNWRITTEN: Self =
+        Self { scales: [MaybeUninit::uninit(); 2], codes: [MaybeUninit::uninit(); 8] };
 }
 
 /// A staged run that [`stage`] has written, for the class that it is read as.
@@ -78,9 +77,9 @@ struct Written<'a, S: Simd>(&'a Staged<S>);
 
 impl<S: Simd> Run<S> for Written<'_, S> {
     #[inline(always)]
-    fn codes(&self, plane: usize, word: usize) -> S::I {
+    fn codes(&self, word: usize) -> S::I {
         // SAFETY: the type's promise.
-        unsafe { self.0.codes[plane][word].assume_init() }
+        unsafe { self.0.codes[word].assume_init() }
     }
 
     #[inline(always)]
@@ -104,30 +103,19 @@ unsafe fn accumulate<S: Simd, C: Class, const T: usize>(
     // SAFETY: the caller's promise.
     let blocks: [&Int8Block; T] =
         std::array::from_fn(|t| unsafe { &*xs[t].cast::<Int8Block>().add(index) });
-    let nibbles = const { in_nibbles::<S, C>() };
-    let dot = Dot { words: C::GROUP / 4, max: if nibbles { 15 } else { C::MAX_CODE }, factor: 1 };
-    let mut totals = [s.splat(0.0); T];
+    let dot = Dot { words: C::GROUP / 4, max: C::MAX_CODE };
     unroll!(group in [0, 1] {
         if group * C::GROUP < 32 {
-            let (first, codes) = (group * dot.words, std::array::from_fn(|t| blocks[t].codes[group * C::GROUP..].as_ptr()));
+            let codes = std::array::from_fn(|t| blocks[t].codes[group * C::GROUP..].as_ptr());
+            let first = group * dot.words;
             // SAFETY: a group's codes lie within the block. Only one whose sums are NaN, and so
             // whose products do not matter, can hold -128.
-            let mut dots = unsafe { s.dot::<T>(dot, #[inline(always)] |word| run.codes(0, first + word), codes) };
-            if const { in_nibbles::<S, C>() } {
-                // SAFETY: as above.
-                let high = unsafe { s.dot::<T>(Dot { factor: 16, ..dot }, #[inline(always)] |word| run.codes(1, first + word), codes) };
-                for t in 0..T {
-                    dots[t] = s.add_int(dots[t], high[t]);
-                }
-            }
+            let dots = unsafe { s.dot::<T>(dot, #[inline(always)] |word| run.codes(first + word), codes) };
             let (scale, offset) = run.scale(group);
             for t in 0..T {
-                let sum = s.splat(if C::GROUP == 32 { blocks[t].sum } else { blocks[t].half_sums[group] });
-                let rest = if group == 0 { s.mul(offset, sum) } else { s.mul_add(offset, sum, totals[t]) };
-                totals[t] = s.mul_add(s.to_float(dots[t]), scale, rest);
-                if (group + 1) * C::GROUP == 32 {
-                    sums[t] = s.mul_add(totals[t], s.splat(blocks[t].scale), sums[t]);
-                }
+                let sum = if C::GROUP == 32 { blocks[t].sum } else { blocks[t].half_sums[group] };
+                let total = s.mul_add(s.to_float(dots[t]), scale, s.mul(offset, s.splat(sum)));
+                sums[t] = s.mul_add(total, s.splat(blocks[t].scale), sums[t]);
             }
         }
     });
@@ -163,6 +151,26 @@ fn prefetch<S: Simd>(s: S, from: *const u8, bytes: usize) {
     }
 }
 
+/// Prefetches `pace` more bytes at each step.
+#[derive(Clone, Copy)]
+struct Walk {
+    at: *const u8,
+    pace: usize,
+}
+
+impl Walk {
+    #[inline(always)]
+    fn step<S: Simd>(&mut self, s: S) {
+        s.prefetch(self.at);
+        let mut line = CACHE_LINE;
+        while line < self.pace {
+            s.prefetch(self.at.wrapping_add(line));
+            line += CACHE_LINE;
+        }
+        self.at = self.at.wrapping_add(self.pace);
+    }
+}
+
 /// Calls `body` with each of `runs` runs from `start` on, and its number.
 ///
 /// # Safety
@@ -194,8 +202,24 @@ unsafe fn for_each_run<S: Simd, U: Unpack>(
 }
 
 /// # Safety
-/// `product`'s panels of `U` are readable, and its `xs` are rows of `Inputs` in `Form::Int8`.
+/// `product`'s panels of `U` are readable, and its `xs` are rows of `Inputs` in their `Form`.
 pub(super) unsafe fn multiply<S: Simd, U: Unpack>(s: S, product: Product, out: &mut [Lanes]) {
+    struct Multiply<'a, U>(Product<'a>, &'a mut [Lanes], PhantomData<U>);
+
+    impl<U: Unpack> Kernel for Multiply<'_, U> {
+        type Output = ();
+
+        fn run<S: Simd>(self, s: S) {
+            // SAFETY: the promise of `multiply`'s caller.
+            unsafe { multiply_on::<S, U>(s, self.0, self.1) }
+        }
+    }
+    s.with_best_dot(Multiply::<U>(product, out, PhantomData));
+}
+
+/// # Safety
+/// As [`multiply`].
+unsafe fn multiply_on<S: Simd, U: Unpack>(s: S, product: Product, out: &mut [Lanes]) {
     let (panels, runs, xs) = (product.panels(), product.k / 32, product.xs);
     // SAFETY: the caller's promise.
     unsafe {
@@ -209,36 +233,23 @@ pub(super) unsafe fn multiply<S: Simd, U: Unpack>(s: S, product: Product, out: &
     }
 
     out.fill(Lanes::ZERO);
-    let mut staged = [const { MaybeUninit::<Staged<S>>::uninit() }; CHUNK_RUNS];
-    // SAFETY: every field of `Staged` may be uninitialised.
-    let staged = unsafe { &mut *staged.as_mut_ptr().cast::<[Staged<S>; CHUNK_RUNS]>() };
+    let mut staged = [const { Staged::<S>::UNWRITTEN }; STAGED_RUNS];
     let (run_bytes, stream) = (U::BYTES / U::RUNS, Stream::new(product, panels));
+    // The staging and the tiles share the prefetching of the next chunk.
+    let pace = run_bytes.div_ceil(1 + xs.len().div_ceil(S::PANEL_TOKENS));
     for panel in 0..panels {
-        for first in (0..runs).step_by(CHUNK_RUNS) {
-            let staged = &mut staged[..CHUNK_RUNS.min(runs - first)];
+        for first in (0..runs).step_by(STAGED_RUNS) {
+            let staged = &mut staged[..STAGED_RUNS.min(runs - first)];
             let offset = panel * product.stride + first * run_bytes;
             // SAFETY: the chunk is whole blocks of the panel, and the tiles read what it wrote.
             unsafe {
-                stage::<S, U>(s, stream.at(offset), staged);
-                // The tiles share the prefetching of the next chunk, a line or more a run.
-                let mut ahead = stream.at(offset + staged.len() * run_bytes);
-                let mut lines = run_bytes.div_ceil(CACHE_LINE) * CHUNK_RUNS;
-                let each = lines.div_ceil(xs.len().div_ceil(S::PANEL_TOKENS) * staged.len());
+                let (mut ahead, share) = (offset + STAGED_RUNS * run_bytes, pace * staged.len());
+                stage::<S, U>(s, stream.at(offset), staged, Walk { at: stream.at(ahead), pace });
                 for_each_tile!(xs.len(), S::PANEL_TOKENS, |T, token| {
-                    let chunk = Chunk {
-                        staged,
-                        first,
-                        ahead,
-                        lines: each.min(lines.div_ceil(staged.len())),
-                    };
-                    chunk.tile::<U::Class, T>(
-                        s,
-                        &xs[token..],
-                        &mut out[token * panels + panel..],
-                        panels,
-                    );
-                    ahead = ahead.wrapping_add(chunk.lines * staged.len() * CACHE_LINE);
-                    lines = lines.saturating_sub(chunk.lines * staged.len());
+                    ahead += share;
+                    let chunk = Chunk { staged, first, ahead: Walk { at: stream.at(ahead), pace } };
+                    let out = &mut out[token * panels + panel..];
+                    chunk.tile::<U::Class, T>(s, &xs[token..], out, panels);
                 });
             }
         }
@@ -309,24 +320,22 @@ unsafe fn direct<S: Simd, U: Unpack, const T: usize>(s: S, product: Product, out
 
 /// # Safety
 /// `staged.len()` runs from `start` on are whole blocks of `U` within a panel.
-unsafe fn stage<S: Simd, U: Unpack>(s: S, start: *const u8, staged: &mut [Staged<S>]) {
+unsafe fn stage<S: Simd, U: Unpack>(s: S, start: *const u8, staged: &mut [Staged<S>], ahead: Walk) {
     // SAFETY: the caller's promise.
     s.run(
         #[inline(always)]
         move || unsafe {
+            let mut ahead = ahead;
             for_each_run::<S, U>(
                 s,
                 start,
                 staged.len(),
                 #[inline(always)]
                 |index, run| {
+                    ahead.step(s);
                     let to = &mut staged[index];
                     unroll!(word in [0, 1, 2, 3, 4, 5, 6, 7] {
-                        let planes = [run.codes(0, word), run.codes(1, word)];
-                        to.codes[0][word].write(planes[0]);
-                        if const { in_nibbles::<S, U::Class>() } {
-                            to.codes[1][word].write(planes[1]);
-                        }
+                        to.codes[word].write(run.codes(word));
                     });
                     for group in 0..32 / U::Class::GROUP {
                         to.scales[group].write(run.scale(group));
@@ -337,13 +346,12 @@ unsafe fn stage<S: Simd, U: Unpack>(s: S, start: *const u8, staged: &mut [Staged
     );
 }
 
-/// Staged runs from number `first` on. For each, a tile prefetches `lines` lines from `ahead` on.
+/// Staged runs from number `first` on. For each, a tile takes a step `ahead`.
 #[derive(Clone, Copy)]
 struct Chunk<'a, S: Simd> {
     staged: &'a [Staged<S>],
     first: usize,
-    ahead: *const u8,
-    lines: usize,
+    ahead: Walk,
 }
 
 impl<S: Simd> Chunk<'_, S> {
@@ -368,11 +376,7 @@ impl<S: Simd> Chunk<'_, S> {
                 }
                 let mut ahead = self.ahead;
                 for (index, run) in (self.first..).zip(self.staged) {
-                    let end = ahead.wrapping_add(self.lines * CACHE_LINE);
-                    while ahead < end {
-                        s.prefetch(ahead);
-                        ahead = ahead.wrapping_add(CACHE_LINE);
-                    }
+                    ahead.step(s);
                     // SAFETY: the caller's promise.
                     unsafe { accumulate::<S, C, T>(s, &Written(run), (xs, index), &mut sums) };
                 }

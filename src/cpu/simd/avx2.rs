@@ -3,7 +3,7 @@
 use std::arch::{asm, x86_64::*};
 use std::mem::transmute;
 
-use super::{Dot, LANE_NUMBERS, LANES, Simd, WideCodes, features, intrinsics, unroll};
+use super::{Dot, LANE_NUMBERS, LANES, PAIR_SUM, Simd, features, intrinsics, unroll};
 
 features!(is_x86_feature_detected: "avx2", "fma", "f16c", "bmi1", "popcnt");
 
@@ -44,8 +44,9 @@ unsafe impl Simd for Avx2 {
     const PART_LANES: usize = 8;
     const REGISTERS: usize = 16;
     const PANEL_TOKENS: usize = 4;
-    const DIRECT_TOKENS: usize = 4;
-    const WIDE_CODES: WideCodes = WideCodes::Nibbles;
+    const DIRECT_TOKENS: usize = 2;
+    /// Eight words of such codes cannot overflow a 16-bit sum.
+    const FREE_CODE: u8 = 15;
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -150,11 +151,11 @@ unsafe impl Simd for Avx2 {
         codes: impl Fn(usize) -> I,
         xs: [*const i8; T],
     ) -> [I; T] {
-        let depth =
-            (1 << (i16::MAX as usize / (2 * 127 * dot.max as usize)).ilog2()).min(dot.words);
+        let pair = if dot.max > Self::FREE_CODE { PAIR_SUM as usize } else { 2 * 127 };
+        let depth = (1 << (i16::MAX as usize / (pair * dot.max as usize)).ilog2()).min(dot.words);
         // SAFETY: `self` proves the features, and the caller that `dot.words` words are readable.
         unsafe {
-            let zero = [[_mm256_setzero_si256(); 2]; T];
+            let (zero, ones) = ([[_mm256_setzero_si256(); 2]; T], [_mm256_set1_epi16(1); 2]);
             let (mut wide, mut narrow) = (zero, zero);
             unroll!(word in [0, 1, 2, 3, 4, 5, 6, 7] {
                 if word < dot.words {
@@ -165,12 +166,11 @@ unsafe impl Simd for Avx2 {
                         if !word.is_multiple_of(depth) {
                             sums = both!(_mm256_add_epi16, narrow[t], sums);
                         }
-                        narrow[t] = both!(pin, sums);
-                    }
-                    if (word + 1).is_multiple_of(depth) {
-                        for t in 0..T {
-                            let factor = [_mm256_set1_epi16(dot.factor); 2];
-                            wide[t] = self.add_int(wide[t], both!(_mm256_madd_epi16, narrow[t], factor));
+                        if (word + 1).is_multiple_of(depth) {
+                            let sums = both!(_mm256_madd_epi16, sums, ones);
+                            wide[t] = both!(pin, self.add_int(wide[t], sums));
+                        } else {
+                            narrow[t] = both!(pin, sums);
                         }
                     }
                 }

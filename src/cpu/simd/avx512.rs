@@ -3,7 +3,7 @@
 use std::arch::{asm, x86_64::*};
 use std::mem::transmute;
 
-use super::{Dot, LANES, Simd, WideCodes, features, intrinsics, unroll};
+use super::{Dot, LANES, Simd, features, intrinsics, unroll};
 
 features!(is_x86_feature_detected: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni", "bmi1", "popcnt");
 
@@ -52,7 +52,6 @@ unsafe impl Simd for Avx512 {
     const REGISTERS: usize = 32;
     const PANEL_TOKENS: usize = 8;
     const DIRECT_TOKENS: usize = 4;
-    const WIDE_CODES: WideCodes = WideCodes::Unsigned;
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -157,9 +156,6 @@ unsafe impl Simd for Avx512 {
                 }
             }
         });
-        for sum in &mut sums {
-            *sum = self.shl(*sum, dot.factor.ilog2() as usize);
-        }
         sums
     }
 

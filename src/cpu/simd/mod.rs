@@ -42,17 +42,8 @@ pub(super) fn floats_mut(lanes: &mut [Lanes]) -> &mut [f32] {
     bytemuck::cast_slice_mut(lanes)
 }
 
-/// The form in which [`Simd::dot`] takes codes that need all 8 bits.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum WideCodes {
-    Unsigned,
-    /// Less 128.
-    #[cfg_attr(not(target_arch = "aarch64"), allow(dead_code))]
-    Signed,
-    /// One product for each nibble.
-    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-    Nibbles,
-}
+/// See [`Simd::FREE_CODE`].
+pub(super) const PAIR_SUM: u8 = 128;
 
 /// A run of integer products: `words` vectors of four codes a lane, none above `max`.
 #[derive(Clone, Copy)]
@@ -61,8 +52,12 @@ pub(super) struct Dot {
     pub words: usize,
     #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     pub max: u8,
-    /// Multiplies the result: 1 or, for a high nibble, 16.
-    pub factor: i16,
+}
+
+/// Work that is generic over the instruction set.
+pub(super) trait Kernel {
+    type Output;
+    fn run<S: Simd>(self, s: S) -> Self::Output;
 }
 
 /// Proof that this CPU has an instruction set, and that set's operations.
@@ -87,10 +82,21 @@ pub(super) unsafe trait Simd: Copy + Send + Sync + 'static {
     const PANEL_TOKENS: usize;
     /// Up to this many tokens, blocks are unpacked in registers and not staged in memory.
     const DIRECT_TOKENS: usize;
-    const WIDE_CODES: WideCodes;
+    /// Whether [`dot`](Self::dot) takes codes that need all 8 bits as signed, and so less 128.
+    const SIGNED_CODES: bool = false;
+    /// The largest code that [`dot`](Self::dot) can multiply by any activations. For larger ones,
+    /// activations `2 * i` and `2 * i + 1` must sum to within ±[`PAIR_SUM`].
+    const FREE_CODE: u8 = u8::MAX;
 
     /// Runs `kernel`, an `#[inline(always)]` closure, as a function compiled for this set.
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    /// Runs `kernel` on the token with the tier's fastest [`dot`](Self::dot). Tiers that differ only
+    /// there share a type, so that every other kernel is compiled once for them all.
+    #[inline(always)]
+    fn with_best_dot<K: Kernel>(self, kernel: K) -> K::Output {
+        kernel.run(self)
+    }
 
     fn splat(self, value: f32) -> Self::F;
     fn add(self, a: Self::F, b: Self::F) -> Self::F;
@@ -142,7 +148,7 @@ pub(super) unsafe trait Simd: Copy + Send + Sync + 'static {
     fn narrow_f16(self, a: Self::F) -> [u16; LANES];
 
     /// For each of `T` tokens and each lane: the sum over words `w` and bytes `b` of byte `b` of
-    /// `codes(w)` times `xs[t][4 * w + b]`, times the factor.
+    /// `codes(w)` times `xs[t][4 * w + b]`.
     ///
     /// # Safety
     /// Each of `xs` is readable for `4 * dot.words` bytes, none of which is -128.

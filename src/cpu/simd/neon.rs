@@ -6,7 +6,7 @@
 use std::arch::{aarch64::*, asm};
 use std::mem::transmute;
 
-use super::{Dot, LANES, Simd, WideCodes, intrinsics, unroll};
+use super::{Dot, Kernel, LANES, Simd, intrinsics, unroll};
 
 pub(in crate::cpu) const PLAIN: u8 = 0;
 pub(in crate::cpu) const DOTPROD: u8 = 1;
@@ -22,17 +22,20 @@ mod i8mm {
     super::super::features!(is_aarch64_feature_detected: "neon", "dotprod", "i8mm");
 }
 
+/// Compiled for `LEVEL`, on a CPU that has `best`, which is no lower.
 #[derive(Clone, Copy)]
-pub(crate) struct Neon<const LEVEL: u8>(());
+pub(crate) struct Neon<const LEVEL: u8 = PLAIN> {
+    best: u8,
+}
 
-impl<const LEVEL: u8> Neon<LEVEL> {
-    pub fn detect() -> Option<Self> {
-        let detected = match LEVEL {
+impl Neon {
+    pub fn detect(best: u8) -> Option<Self> {
+        let detected = match best {
             PLAIN => plain::detected(),
             DOTPROD => dotprod::detected(),
             _ => i8mm::detected(),
         };
-        detected.then_some(Self(()))
+        detected.then_some(Self { best })
     }
 }
 
@@ -107,7 +110,8 @@ fn narrow_halves(floats: float32x4_t) -> uint16x4_t {
     halves
 }
 
-// SAFETY: only `detect` makes a token, and the types are fours of 16-byte registers.
+// SAFETY: only `detect` and `with_best_dot` make a token, neither above what was detected, and
+// the types are fours of 16-byte registers.
 unsafe impl<const LEVEL: u8> Simd for Neon<LEVEL> {
     type F = F;
     type I = I;
@@ -118,8 +122,9 @@ unsafe impl<const LEVEL: u8> Simd for Neon<LEVEL> {
     const REGISTERS: usize = 32;
     /// A token takes four registers of integer sums and four of float sums.
     const PANEL_TOKENS: usize = 2;
-    const DIRECT_TOKENS: usize = 2;
-    const WIDE_CODES: WideCodes = WideCodes::Signed;
+    /// With two, a block's scales and masks no longer fit beside those.
+    const DIRECT_TOKENS: usize = 1;
+    const SIGNED_CODES: bool = true;
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -132,6 +137,15 @@ unsafe impl<const LEVEL: u8> Simd for Neon<LEVEL> {
             } else {
                 i8mm::enter(kernel)
             }
+        }
+    }
+
+    #[inline(always)]
+    fn with_best_dot<K: Kernel>(self, kernel: K) -> K::Output {
+        match self.best {
+            PLAIN => kernel.run(Neon::<PLAIN> { best: PLAIN }),
+            DOTPROD => kernel.run(Neon::<DOTPROD> { best: DOTPROD }),
+            best => kernel.run(Neon::<I8MM> { best }),
         }
     }
 
@@ -265,9 +279,6 @@ unsafe impl<const LEVEL: u8> Simd for Neon<LEVEL> {
                     }
                 });
             }
-        }
-        for sum in &mut sums {
-            *sum = self.shl(*sum, dot.factor.ilog2() as usize);
         }
         sums
     }

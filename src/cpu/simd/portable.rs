@@ -7,7 +7,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::{Dot, LANES, Simd, WideCodes};
+use super::{Dot, LANES, Simd};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable;
@@ -48,7 +48,6 @@ unsafe impl Simd for Portable {
     const PANEL_TOKENS: usize = 8;
     /// Fewer than AVX-512's, to keep the build short.
     const DIRECT_TOKENS: usize = 1;
-    const WIDE_CODES: WideCodes = WideCodes::Unsigned;
 
     #[inline(never)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -120,7 +119,7 @@ unsafe impl Simd for Portable {
                 add_products(sums, &codes, unsafe { x.cast::<[i8; 4]>().add(word).read() });
             }
         }
-        sums.map(|sums| sums.map(|sum| sum * i32::from(dot.factor)))
+        sums
     }
 
     #[inline]

@@ -4,9 +4,9 @@
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
 use super::portable::Portable;
-use super::{Dot, LANES, Lanes, Simd, WideCodes};
+use super::{Dot, Kernel, LANES, Lanes, PAIR_SUM, Simd};
 use crate::cpu::math;
-use crate::cpu::tier::{Kernel, Tier};
+use crate::cpu::tier::Tier;
 
 type Bits = [u32; LANES];
 
@@ -72,25 +72,25 @@ fn results<S: Simd>(s: S, seed: u64) -> Vec<(&'static str, Bits)> {
 
 /// `dot` against a plain sum, on random codes and on the extremes that could saturate.
 fn check_dot<S: Simd, const T: usize>(s: S, rng: &mut StdRng) {
-    let widest = if S::WIDE_CODES == WideCodes::Nibbles { 63 } else { 255 };
-    for (words, max, factor) in
-        [(8, 15, 1), (8, 15, 16), (4, 15, 1), (8, 31, 1), (4, 63, 1), (8, widest, 1)]
-    {
-        let extreme = rng.random_bool(0.3);
-        let signed = S::WIDE_CODES == WideCodes::Signed;
+    for (words, max) in [(8, 15), (4, 15), (8, 31), (4, 63), (8, 255)] {
+        let (extreme, signed) = (rng.random_bool(0.3), S::SIGNED_CODES);
         let top = if signed { max.min(128) } else { max };
         let codes: [[u8; 64]; 8] = std::array::from_fn(|_| {
             std::array::from_fn(|_| if extreme { top } else { rng.random_range(0..=max) })
         });
+        let limit = if max > S::FREE_CODE { i16::from(PAIR_SUM) } else { i16::MAX };
         let xs: [[i8; 32]; T] = std::array::from_fn(|t| {
-            std::array::from_fn(|_| {
-                if extreme { [127, -127][t % 2] } else { rng.random_range(-127..=127) }
-            })
+            let mut draw =
+                || if extreme { [127, -127][t % 2] } else { rng.random_range(-127..=127i16) };
+            bytemuck::cast([(); 16].map(|()| {
+                let first = draw();
+                [first as i8, ((first + draw()).clamp(-limit, limit) - first) as i8]
+            }))
         });
         // SAFETY: each word has 64 bytes, and each token 32, none of them -128.
         let sums = unsafe {
             s.dot::<T>(
-                Dot { words, max, factor },
+                Dot { words, max },
                 |word| s.read_int(codes[word].as_ptr()),
                 xs.each_ref().map(|x| x.as_ptr()),
             )
@@ -100,7 +100,7 @@ fn check_dot<S: Simd, const T: usize>(s: S, rng: &mut StdRng) {
             let expected: [f32; LANES] = std::array::from_fn(|lane| {
                 let terms =
                     (0..4 * words).map(|k| code(codes[k / 4][4 * lane + k % 4]) * i32::from(x[k]));
-                (terms.sum::<i32>() * i32::from(factor)) as f32
+                terms.sum::<i32>() as f32
             });
             assert_eq!(s.to_array(s.to_float(sums)), expected, "dot of {words} words up to {max}");
         }
@@ -128,6 +128,18 @@ fn check_parts<S: Simd>(s: S, rng: &mut StdRng) {
     }
 }
 
+struct Dots<'a>(&'a mut StdRng);
+
+impl Kernel for Dots<'_> {
+    type Output = ();
+
+    fn run<S: Simd>(self, s: S) {
+        check_dot::<S, 1>(s, self.0);
+        check_dot::<S, 2>(s, self.0);
+        check_dot::<S, 3>(s, self.0);
+    }
+}
+
 struct Twins(&'static str);
 
 impl Kernel for Twins {
@@ -139,9 +151,7 @@ impl Kernel for Twins {
                 assert_eq!(got, expected, "{}, seed {seed}", self.0);
             }
             let rng = &mut StdRng::seed_from_u64(seed);
-            check_dot::<S, 1>(s, rng);
-            check_dot::<S, 2>(s, rng);
-            check_dot::<S, 3>(s, rng);
+            s.with_best_dot(Dots(rng));
             check_parts(s, rng);
         }
     }
