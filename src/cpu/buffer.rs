@@ -114,6 +114,12 @@ impl Run {
         Self { start: self.start + count * self.step, ..self }
     }
 
+    /// The run that lies `distance` elements of the buffer further on.
+    #[inline(always)]
+    pub fn moved(self, distance: usize) -> Self {
+        Self { start: self.start + distance, ..self }
+    }
+
     #[inline(always)]
     fn at<T>(self, index: usize) -> *mut T {
         self.buffer.start.cast::<T>().wrapping_add(self.start + index * self.step)

@@ -3,7 +3,7 @@
 
 use super::Call;
 use crate::cpu::buffer::{Buffer, Run};
-use crate::cpu::simd::{CACHE_LINE, LANES, Lanes, Simd};
+use crate::cpu::simd::{LANES, Lanes, Simd};
 use crate::cpu::{math, pool};
 use crate::spec::{Rows, SoftmaxSpec};
 
@@ -11,11 +11,11 @@ use crate::spec::{Rows, SoftmaxSpec};
 const MAX_LEN: usize = 1 << 15;
 /// Vectors in a tile, where the rows are short enough: 256 KiB, to stay in L2.
 const TILE_VECTORS: usize = 4096;
-/// Vectors side by side in a tile: at least a cache line of half types, which threads must not share.
-const MIN_WIDTH: usize = 2;
+/// Vectors side by side in a tile. CPUs fetch cache lines in pairs, which threads must not share.
+const MIN_WIDTH: usize = 4;
 const MAX_WIDTH: usize = 16;
-/// Vectors by which prefetching leads a tile's reads and writes.
-const AHEAD: usize = 32;
+/// Entries by which prefetching leads a tile's reads and writes.
+const AHEAD: usize = 8;
 /// Weights are summed in runs of this many, and runs in runs, to bound rounding error.
 const SUM_RUN: usize = 32;
 
@@ -28,9 +28,12 @@ fn neighbours(rows: &Rows, row: usize) -> usize {
     rows.axes.last().map_or(1, |&(size, _)| size - row % size)
 }
 
-/// Entry `index` of `row`, and of the rows after it.
-fn across(buffer: Buffer, rows: &Rows, start: usize, index: usize) -> Run {
-    buffer.run(start + index * rows.step, rows.axes.last().map_or(1, |axis| axis.1))
+/// Given an index, that entry of `row` and of the rows after it.
+#[inline(always)]
+fn across(buffer: Buffer, rows: &Rows, row: usize) -> impl Fn(usize) -> Run + use<> {
+    let (first, step) =
+        (buffer.run(rows.start(row), rows.axes.last().map_or(1, |axis| axis.1)), rows.step);
+    move |index| first.moved(index * step)
 }
 
 pub(super) fn run<S: Simd>(s: S, call: Call) {
@@ -68,28 +71,23 @@ fn tile<S: Simd>(s: S, call: Call, row: usize, count: usize, scratch: &mut [Lane
     let mut maxima = [s.splat(f32::MIN); MAX_WIDTH];
     let mut masks = [Lanes::ZERO; MAX_WIDTH];
     let masks = &mut masks[..if spec.mask.is_some() { width } else { 0 }];
-    let (xs_start, out_start) = (spec.xs.start(row), spec.out.start(row));
-    let mask = spec.mask.as_ref().map(|mask| (mask, mask.start(row)));
-
-    // A tile's short runs, far apart, are no stream to the CPU's own prefetcher.
-    let (size, ahead) = (spec.xs.dtype.size_in_bytes(), AHEAD.div_ceil(width));
-    let prefetch = |run: Run| {
-        for line in 0..(count * size).div_ceil(CACHE_LINE) {
-            s.prefetch(run.address().wrapping_add(line * CACHE_LINE));
-        }
-    };
+    let (xs, out) =
+        (across(call.buffers[spec.xs.buffer], &spec.xs, row), across(call.out, &spec.out, row));
+    let mask = spec.mask.as_ref().map(|mask| across(call.buffers[mask.buffer], mask, row));
+    // Short runs with gaps between them are no stream to the CPU's own prefetcher.
+    let prefetched = if width <= MIN_WIDTH && count < spec.inner { count } else { 0 };
+    let (plain, log) = (call.is_plain(), spec.log);
 
     for (index, logits) in scratch.chunks_exact_mut(width).enumerate() {
-        prefetch(across(call.buffers[spec.xs.buffer], &spec.xs, xs_start, index + ahead));
+        xs(index + AHEAD).prefetch(s, prefetched);
         // SAFETY: `count` rows are evenly spaced in each view, and `index` is within a row.
         unsafe {
-            across(call.buffers[spec.xs.buffer], &spec.xs, xs_start, index)
-                .read(s, count, 0.0, logits);
-            if let Some((mask, start)) = mask {
-                across(call.buffers[mask.buffer], mask, start, index).read(s, count, 0.0, masks);
+            xs(index).read(s, count, 0.0, logits);
+            if let Some(mask) = &mask {
+                mask(index).read(s, count, 0.0, masks);
             }
         }
-        if !call.is_plain() {
+        if !plain {
             call.to_logits(s, logits, masks, None);
         }
         for (lanes, max) in logits.iter_mut().zip(&mut maxima) {
@@ -107,9 +105,11 @@ fn tile<S: Simd>(s: S, call: Call, row: usize, count: usize, scratch: &mut [Lane
             let logit = s.load(lanes);
             let shifted = s.select(s.eq(logit, max), zero, s.sub(logit, max));
             let weight = math::exp(s, shifted);
-            s.store(lanes, if spec.log { shifted } else { weight });
+            s.store(lanes, if log { shifted } else { weight });
             sums[0] = s.add(sums[0], weight);
-            if (index + 1).is_multiple_of(SUM_RUN) {
+        }
+        if (index + 1).is_multiple_of(SUM_RUN) {
+            for sums in &mut sums[..width] {
                 (sums[0], sums[1]) = (zero, s.add(sums[1], sums[0]));
                 if (index + 1).is_multiple_of(SUM_RUN * SUM_RUN) {
                     (sums[1], sums[2]) = (zero, s.add(sums[2], sums[1]));
@@ -128,24 +128,21 @@ fn tile<S: Simd>(s: S, call: Call, row: usize, count: usize, scratch: &mut [Lane
             let total = s.select(s.eq(total, zero), s.splat(f32::NAN), total);
             s.select(s.eq(max, s.splat(f32::INFINITY)), s.splat(f32::NAN), total)
         };
-        *norm = if spec.log {
-            s.load(&Lanes(s.to_array(total).map(f32::ln)))
-        } else {
-            s.div(one, total)
-        };
+        *norm =
+            if log { s.load(&Lanes(s.to_array(total).map(f32::ln))) } else { s.div(one, total) };
     }
 
     let mut results = [Lanes::ZERO; MAX_WIDTH];
     for index in 0..spec.len {
-        prefetch(across(call.out, &spec.out, out_start, index + ahead));
+        out(index + AHEAD).prefetch(s, prefetched);
         for (column, (result, &norm)) in results[..width].iter_mut().zip(&norms).enumerate() {
             let value = match scratch.get(index * width + column) {
                 Some(lanes) => s.load(lanes),
                 None => zero,
             };
-            s.store(result, if spec.log { s.sub(value, norm) } else { s.mul(value, norm) });
+            s.store(result, if log { s.sub(value, norm) } else { s.mul(value, norm) });
         }
         // SAFETY: as for the reads, and this job alone has these rows.
-        unsafe { across(call.out, &spec.out, out_start, index).write(s, count, &results, 1.0) };
+        unsafe { out(index).write(s, count, &results, 1.0) };
     }
 }
