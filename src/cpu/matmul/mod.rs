@@ -7,6 +7,7 @@ mod dense;
 mod exact;
 pub(super) mod inputs;
 mod quantized;
+mod streams;
 mod unpack;
 
 use std::ops::Range;

@@ -9,16 +9,15 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
 use super::inputs::Int8Block;
+use super::streams::{Chunk, Walk, for_each_chunk};
 use super::unpack::{Block, Class, Header, Unpack};
 use super::{Product, for_each_tile};
-use crate::cpu::simd::{CACHE_LINE, Dot, Kernel, Lanes, Simd, unroll};
+use crate::cpu::simd::{Dot, Kernel, Lanes, Simd, unroll};
 
-/// Runs of 32 weights in a chunk: as many as the longest block has.
-const CHUNK_RUNS: usize = 8;
-/// Runs that are staged at once: 12 KiB.
+/// Runs of 32 weights in a chunk that is unpacked in registers: as many as the longest block has.
+const DIRECT_RUNS: usize = 8;
+/// Runs in a chunk that is staged: 12 KiB.
 const STAGED_RUNS: usize = 16;
-/// How far ahead of the end of a chunk the unstaged kernel prefetches.
-const PREFETCH_BYTES: usize = 512;
 
 const fn is_signed<S: Simd, C: Class>() -> bool {
     C::MAX_CODE > 127 && S::SIGNED_CODES
@@ -57,6 +56,23 @@ impl<S: Simd, U: Unpack> Run<S> for Packed<'_, S, U> {
             return (scale, s.mul_add(scale, s.splat(128.0), offset));
         }
         (scale, offset)
+    }
+}
+
+/// A run that prefetches as many bytes as it holds as its words are read: memory serves an even flow of requests
+/// faster than bursts.
+struct Prefetching<'a, S: Simd, U>(&'a Packed<'a, S, U>, Walk);
+
+impl<S: Simd, U: Unpack> Run<S> for Prefetching<'_, S, U> {
+    #[inline(always)]
+    fn codes(&self, word: usize) -> S::I {
+        self.1.eighth(self.0.s, U::RUN_BYTES, word);
+        self.0.codes(word)
+    }
+
+    #[inline(always)]
+    fn scale(&self, group: usize) -> (S::F, S::F) {
+        self.0.scale(group)
     }
 }
 
@@ -115,60 +131,10 @@ unsafe fn accumulate<S: Simd, C: Class, const T: usize>(
             for t in 0..T {
                 let sum = if C::GROUP == 32 { blocks[t].sum } else { blocks[t].half_sums[group] };
                 let total = s.mul_add(s.to_float(dots[t]), scale, s.mul(offset, s.splat(sum)));
-                sums[t] = s.mul_add(total, s.splat(blocks[t].scale), sums[t]);
+                sums[t] = s.settle(s.mul_add(total, s.splat(blocks[t].scale), sums[t]));
             }
         }
     });
-}
-
-/// The `len` bytes from `start` on that are being read, and those that will be read next.
-#[derive(Clone, Copy)]
-struct Stream {
-    start: *const u8,
-    len: usize,
-    next: *const u8,
-}
-
-impl Stream {
-    #[inline(always)]
-    fn new(product: Product, panels: usize) -> Self {
-        Self { start: product.weights, len: panels * product.stride, next: product.next }
-    }
-
-    #[inline(always)]
-    fn at(self, offset: usize) -> *const u8 {
-        match offset.checked_sub(self.len) {
-            Some(beyond) => self.next.wrapping_add(beyond),
-            None => self.start.wrapping_add(offset),
-        }
-    }
-}
-
-#[inline(always)]
-fn prefetch<S: Simd>(s: S, from: *const u8, bytes: usize) {
-    for line in 0..bytes.div_ceil(CACHE_LINE) {
-        s.prefetch(from.wrapping_add(line * CACHE_LINE));
-    }
-}
-
-/// Prefetches `pace` more bytes at each step.
-#[derive(Clone, Copy)]
-struct Walk {
-    at: *const u8,
-    pace: usize,
-}
-
-impl Walk {
-    #[inline(always)]
-    fn step<S: Simd>(&mut self, s: S) {
-        s.prefetch(self.at);
-        let mut line = CACHE_LINE;
-        while line < self.pace {
-            s.prefetch(self.at.wrapping_add(line));
-            line += CACHE_LINE;
-        }
-        self.at = self.at.wrapping_add(self.pace);
-    }
 }
 
 /// Calls `body` with each of `runs` runs from `start` on, and its number.
@@ -220,7 +186,8 @@ pub(super) unsafe fn multiply<S: Simd, U: Unpack>(s: S, product: Product, out: &
 /// # Safety
 /// As [`multiply`].
 unsafe fn multiply_on<S: Simd, U: Unpack>(s: S, product: Product, out: &mut [Lanes]) {
-    let (panels, runs, xs) = (product.panels(), product.k / 32, product.xs);
+    let (panels, xs) = (product.panels(), product.xs);
+    out.fill(Lanes::ZERO);
     // SAFETY: the caller's promise.
     unsafe {
         match xs.len() {
@@ -232,95 +199,97 @@ unsafe fn multiply_on<S: Simd, U: Unpack>(s: S, product: Product, out: &mut [Lan
         }
     }
 
-    out.fill(Lanes::ZERO);
     let mut staged = [const { Staged::<S>::UNWRITTEN }; STAGED_RUNS];
-    let (run_bytes, stream) = (U::BYTES / U::RUNS, Stream::new(product, panels));
-    // The staging and the tiles share the prefetching of the next chunk.
-    let pace = run_bytes.div_ceil(1 + xs.len().div_ceil(S::PANEL_TOKENS));
-    for panel in 0..panels {
-        for first in (0..runs).step_by(STAGED_RUNS) {
-            let staged = &mut staged[..STAGED_RUNS.min(runs - first)];
-            let offset = panel * product.stride + first * run_bytes;
-            // SAFETY: the chunk is whole blocks of the panel, and the tiles read what it wrote.
+    // The staging and the tiles share the prefetching.
+    let pace = Walk::pace(U::RUN_BYTES, 1 + xs.len().div_ceil(S::PANEL_TOKENS));
+    for_each_chunk(
+        product,
+        U::RUN_BYTES,
+        STAGED_RUNS,
+        |Chunk { panel, first, runs, start, mut ahead }| {
+            let staged = &mut staged[..runs];
+            // SAFETY: the chunk is whole blocks of the panel, and the tiles read what was staged.
             unsafe {
-                let (mut ahead, share) = (offset + STAGED_RUNS * run_bytes, pace * staged.len());
-                stage::<S, U>(s, stream.at(offset), staged, Walk { at: stream.at(ahead), pace });
+                stage::<S, U>(s, start, staged, (ahead, pace));
                 for_each_tile!(xs.len(), S::PANEL_TOKENS, |T, token| {
-                    ahead += share;
-                    let chunk = Chunk { staged, first, ahead: Walk { at: stream.at(ahead), pace } };
+                    ahead.skip(runs * pace);
                     let out = &mut out[token * panels + panel..];
-                    chunk.tile::<U::Class, T>(s, &xs[token..], out, panels);
+                    Tiles { staged, first, ahead, pace }.run::<U::Class, T>(
+                        s,
+                        &xs[token..],
+                        out,
+                        panels,
+                    );
                 });
-            }
-        }
-    }
-}
-
-/// Walks the two halves of the rows side by side, a chunk of each in turn: memory serves two
-/// streams a quarter faster than one.
-///
-/// # Safety
-/// As [`multiply`], with `T` tokens.
-unsafe fn direct<S: Simd, U: Unpack, const T: usize>(s: S, product: Product, out: &mut [Lanes]) {
-    out.fill(Lanes::ZERO);
-    s.run(
-        #[inline(always)]
-        move || {
-            let xs: [_; T] = std::array::from_fn(|t| product.xs[t]);
-            let (panels, runs, run_bytes) = (product.panels(), product.k / 32, U::BYTES / U::RUNS);
-            let half = panels.div_ceil(2);
-            let stream = Stream::new(product, half);
-            let second = if panels > 1 { stream.len } else { 0 };
-            for row in 0..half {
-                for first in (0..runs).step_by(CHUNK_RUNS) {
-                    let (count, offset) =
-                        (CHUNK_RUNS.min(runs - first), row * product.stride + first * run_bytes);
-                    let mut ahead = offset + CHUNK_RUNS * run_bytes + PREFETCH_BYTES;
-                    for panel in (row..panels).step_by(half) {
-                        let start = product
-                            .weights
-                            .wrapping_add(panel * product.stride + first * run_bytes);
-                        let mut sums = [s.splat(0.0); T];
-                        for t in 0..T {
-                            sums[t] = s.load(&out[t * panels + panel]);
-                        }
-                        // SAFETY: the caller's promise; the chunk is whole blocks of the panel.
-                        unsafe {
-                            for_each_run::<S, U>(
-                                s,
-                                start,
-                                count,
-                                #[inline(always)]
-                                |index, run| {
-                                    prefetch(s, stream.at(ahead), run_bytes / 2);
-                                    prefetch(
-                                        s,
-                                        stream.at(ahead).wrapping_add(second),
-                                        run_bytes / 2,
-                                    );
-                                    ahead += run_bytes / 2;
-                                    accumulate::<S, U::Class, T>(
-                                        s,
-                                        run,
-                                        (xs, first + index),
-                                        &mut sums,
-                                    );
-                                },
-                            );
-                        }
-                        for t in 0..T {
-                            s.store(&mut out[t * panels + panel], sums[t]);
-                        }
-                    }
-                }
             }
         },
     );
 }
 
 /// # Safety
+/// As [`multiply`], with `T` tokens.
+unsafe fn direct<S: Simd, U: Unpack, const T: usize>(s: S, product: Product, out: &mut [Lanes]) {
+    let (xs, panels): ([_; T], _) = (std::array::from_fn(|t| product.xs[t]), product.panels());
+    s.run(
+        #[inline(always)]
+        move || {
+            for_each_chunk(
+                product,
+                U::RUN_BYTES,
+                DIRECT_RUNS,
+                #[inline(always)]
+                // SAFETY: the caller's promise; the chunk is whole blocks of the panel.
+                |chunk| unsafe {
+                    add_chunk::<S, U, T>(s, chunk, xs, &mut out[chunk.panel..], panels)
+                },
+            );
+        },
+    );
+}
+
+/// Adds the products with `xs` to every `stride`-th vector of `out`.
+///
+/// # Safety
+/// `chunk` is whole blocks of `U`, and `xs` have blocks for its runs.
+#[inline(always)]
+unsafe fn add_chunk<S: Simd, U: Unpack, const T: usize>(
+    s: S,
+    Chunk { first, runs, start, mut ahead, .. }: Chunk,
+    xs: [*const u8; T],
+    out: &mut [Lanes],
+    stride: usize,
+) {
+    let mut sums = [s.splat(0.0); T];
+    for t in 0..T {
+        sums[t] = s.load(&out[t * stride]);
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        for_each_run::<S, U>(
+            s,
+            start,
+            runs,
+            #[inline(always)]
+            |index, run| {
+                let run = &Prefetching(run, ahead);
+                accumulate::<S, U::Class, T>(s, run, (xs, first + index), &mut sums);
+                ahead.skip(U::RUN_BYTES);
+            },
+        );
+    }
+    for t in 0..T {
+        s.store(&mut out[t * stride], sums[t]);
+    }
+}
+
+/// # Safety
 /// `staged.len()` runs from `start` on are whole blocks of `U` within a panel.
-unsafe fn stage<S: Simd, U: Unpack>(s: S, start: *const u8, staged: &mut [Staged<S>], ahead: Walk) {
+unsafe fn stage<S: Simd, U: Unpack>(
+    s: S,
+    start: *const u8,
+    staged: &mut [Staged<S>],
+    (ahead, pace): (Walk, usize),
+) {
     // SAFETY: the caller's promise.
     s.run(
         #[inline(always)]
@@ -332,7 +301,7 @@ unsafe fn stage<S: Simd, U: Unpack>(s: S, start: *const u8, staged: &mut [Staged
                 staged.len(),
                 #[inline(always)]
                 |index, run| {
-                    ahead.step(s);
+                    ahead.step(s, pace);
                     let to = &mut staged[index];
                     unroll!(word in [0, 1, 2, 3, 4, 5, 6, 7] {
                         to.codes[word].write(run.codes(word));
@@ -346,20 +315,21 @@ unsafe fn stage<S: Simd, U: Unpack>(s: S, start: *const u8, staged: &mut [Staged
     );
 }
 
-/// Staged runs from number `first` on. For each, a tile takes a step `ahead`.
+/// Staged runs from number `first` on. For each, a tile prefetches `pace` more bytes.
 #[derive(Clone, Copy)]
-struct Chunk<'a, S: Simd> {
+struct Tiles<'a, S: Simd> {
     staged: &'a [Staged<S>],
     first: usize,
     ahead: Walk,
+    pace: usize,
 }
 
-impl<S: Simd> Chunk<'_, S> {
+impl<S: Simd> Tiles<'_, S> {
     /// Adds the products with the first `T` of `xs` to every `stride`-th vector of `out`.
     ///
     /// # Safety
     /// The runs were staged from a format of class `C`, and `xs` have blocks for them.
-    unsafe fn tile<C: Class, const T: usize>(
+    unsafe fn run<C: Class, const T: usize>(
         self,
         s: S,
         xs: &[*const u8],
@@ -376,7 +346,7 @@ impl<S: Simd> Chunk<'_, S> {
                 }
                 let mut ahead = self.ahead;
                 for (index, run) in (self.first..).zip(self.staged) {
-                    ahead.step(s);
+                    ahead.step(s, self.pace);
                     // SAFETY: the caller's promise.
                     unsafe { accumulate::<S, C, T>(s, &Written(run), (xs, index), &mut sums) };
                 }

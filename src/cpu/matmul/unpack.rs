@@ -137,6 +137,7 @@ pub(super) trait Unpack {
     const RUNS: usize = Self::FORMAT.block_len() / 32;
     /// A block's size in a panel.
     const BYTES: usize = LANES * Self::FORMAT.block_bytes();
+    const RUN_BYTES: usize = Self::BYTES / Self::RUNS;
 
     fn header<S: Simd>(b: Block<S>) -> Header<S>;
 

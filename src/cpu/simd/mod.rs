@@ -182,6 +182,13 @@ pub(super) unsafe trait Simd: Copy + Send + Sync + 'static {
         unreachable!("this tier has no bf16 pairs")
     }
 
+    /// `a`, with a hint to compute it before going on, for tiers on which the compiler would put
+    /// that off and spill its operands.
+    #[inline(always)]
+    fn settle(self, a: Self::F) -> Self::F {
+        a
+    }
+
     /// A hint that may name any address.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}

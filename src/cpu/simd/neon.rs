@@ -90,6 +90,24 @@ fn multiply_words(sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
     vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)))
 }
 
+/// Finishes `sums` before any later load. The compiler would otherwise load and unpack a whole run
+/// first, and spill it.
+#[inline(always)]
+fn pin([mut a, mut b, mut c, mut d]: I) -> I {
+    // SAFETY: the template holds no instruction.
+    unsafe {
+        asm!(
+            "/* {:v} {:v} {:v} {:v} */",
+            inout(vreg) a,
+            inout(vreg) b,
+            inout(vreg) c,
+            inout(vreg) d,
+            options(nostack, preserves_flags),
+        );
+    }
+    [a, b, c, d]
+}
+
 #[inline(always)]
 fn widen_halves(halves: uint16x4_t) -> float32x4_t {
     let floats;
@@ -147,6 +165,11 @@ unsafe impl<const LEVEL: u8> Simd for Neon<LEVEL> {
             DOTPROD => kernel.run(Neon::<DOTPROD> { best: DOTPROD }),
             best => kernel.run(Neon::<I8MM> { best }),
         }
+    }
+
+    #[inline(always)]
+    fn settle(self, a: F) -> F {
+        self.as_float(pin(self.to_bits(a)))
     }
 
     #[inline(always)]
@@ -241,8 +264,11 @@ unsafe impl<const LEVEL: u8> Simd for Neon<LEVEL> {
         // SAFETY: `self` proves the features of its level, and the caller that `dot.words` words,
         // a multiple of four, are readable.
         unsafe {
-            let four_words =
-                |t: usize, word: usize| vreinterpretq_s32_s8(vld1q_s8(xs[t].add(word / 4 * 16)));
+            let fours: [[_; 2]; T] = std::array::from_fn(|t| {
+                [0, 4 * dot.words - 16]
+                    .map(|first| vreinterpretq_s32_s8(vld1q_s8(xs[t].add(first))))
+            });
+            let four_words = |t: usize, word: usize| fours[t][word / 4];
             if const { LEVEL == I8MM && T == 2 } {
                 // Zipping two words gives eight bytes each of two rows, which meet both tokens.
                 let (mut low, mut high) = (self.splat_int(0), self.splat_int(0));
@@ -252,6 +278,7 @@ unsafe impl<const LEVEL: u8> Simd for Neon<LEVEL> {
                         let (first, second) = (codes(word), codes(word + 1));
                         low = each!(smmla, low, [tokens; 4], each!(vzip1q_s32, first, second));
                         high = each!(smmla, high, [tokens; 4], each!(vzip2q_s32, first, second));
+                        (low, high) = (pin(low), pin(high));
                     }
                 });
                 for quarter in 0..4 {
@@ -275,6 +302,7 @@ unsafe impl<const LEVEL: u8> Simd for Neon<LEVEL> {
                                     _ => each!(sdot::<3>, sums, codes, x),
                                 }
                             };
+                            *sums = pin(*sums);
                         }
                     }
                 });
