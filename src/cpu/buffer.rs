@@ -140,11 +140,6 @@ impl Run {
         }
     }
 
-    #[inline(always)]
-    pub fn address(self) -> *const u8 {
-        self.buffer.address(self.start)
-    }
-
     /// The first element's address, if the elements are adjacent f32.
     #[inline(always)]
     pub fn adjacent_f32(self) -> Option<*mut f32> {
