@@ -23,6 +23,7 @@ pub use load::config::MoeConfig;
 pub use load::gguf::Gguf;
 pub use ops::backward::direct::backward;
 pub use ops::experts::{Experts, Projection};
+pub use ops::losses::{load_balancing_loss, router_z_loss};
 pub use ops::mul_mat_id::mul_mat_id;
 pub use ops::router::{Router, Routing};
 pub use ops::softmax::{Softmax, log_softmax, softmax, softmax_last_dim};

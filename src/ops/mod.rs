@@ -4,6 +4,7 @@ pub(crate) mod backward;
 mod call;
 pub(crate) mod copy;
 pub(crate) mod experts;
+pub(crate) mod losses;
 pub(crate) mod mul_mat_id;
 pub(crate) mod router;
 pub(crate) mod softmax;

@@ -22,6 +22,7 @@ macro_rules! cases {
 mod experts;
 mod gradients;
 mod layer;
+mod losses;
 mod mul_mat_id;
 mod pytorch;
 mod router;
@@ -41,7 +42,7 @@ pub struct Case {
     pub body: Box<Body>,
 }
 
-pub fn all() -> [(&'static str, Vec<Case>); 8] {
+pub fn all() -> [(&'static str, Vec<Case>); 9] {
     let areas = [
         ("softmax", softmax::cases()),
         ("router", router::cases()),
@@ -50,6 +51,7 @@ pub fn all() -> [(&'static str, Vec<Case>); 8] {
         ("layer", layer::cases()),
         ("tiles", tiles::cases()),
         ("gradients", gradients::cases()),
+        ("losses", losses::cases()),
         ("pytorch", pytorch::cases()),
     ];
     areas.map(|(area, lists)| (area, lists.into_iter().flatten().collect()))
