@@ -26,7 +26,7 @@ pub struct MoeLayer {
 /// Gemma 4's RMS norms: the router and the experts each read the input through their own.
 #[derive(Clone, Debug)]
 struct InputNorms {
-    /// F32 `[H]`, both.
+    /// `[H]`, both.
     router: Tensor,
     experts: Tensor,
     eps: f64,
@@ -41,7 +41,8 @@ impl InputNorms {
             return Ok(xs.clone());
         }
         let root = (xs.sqr()?.mean_keepdim(D::Minus1)? + self.eps)?.sqrt()?;
-        xs.broadcast_div(&root)?.broadcast_mul(weight)
+        // A variable keeps its own type, which a cast at load time would copy.
+        xs.broadcast_div(&root)?.broadcast_mul(&weight.to_dtype(DType::F32)?)
     }
 }
 
@@ -104,7 +105,7 @@ impl MoeLayer {
         Ok(Self { gate, router, experts, shared: None, norms: None, latent })
     }
 
-    /// Gives the router and the experts RMS norms with these F32 weights `[H]`. The router's
+    /// Gives the router and the experts RMS norms with these weights `[H]`. The router's
     /// input is also divided by the root of H.
     pub(crate) fn input_norms(self, router: Tensor, experts: Tensor, eps: f64) -> Result<Self> {
         if !(eps.is_finite() && eps >= 0.0) {
@@ -155,7 +156,7 @@ impl MoeLayer {
         let Some(norms) = &self.norms else {
             return self.router.route(&project(OP, &self.gate, xs)?);
         };
-        let weight = (&norms.router / (self.gate.dims().2 as f64).sqrt())?;
+        let weight = (norms.router.to_dtype(DType::F32)? / (self.gate.dims().2 as f64).sqrt())?;
         self.router.route(&project(OP, &self.gate, &norms.apply(&self.widened(xs)?, &weight)?)?)
     }
 

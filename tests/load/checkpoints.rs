@@ -1,7 +1,7 @@
-//! `MoeLayer::load`: quantised checkpoints, quantising on the way in, and variables.
+//! `MoeLayer::load`: quantised checkpoints, and quantising on the way in.
 
 use anyhow::Result;
-use candle_core::{DType, Module, Tensor, Var};
+use candle_core::{DType, Module, Tensor};
 use candle_moe_ops::{ExpertWeights, Experts, Format, Gguf, MoeConfig, MoeLayer, Router};
 use candle_nn::{Linear, VarBuilder, VarMap};
 use serde_json::json;
@@ -209,32 +209,6 @@ fn sizes_that_the_tensors_lack_are_refused() -> Result<()> {
         let mut fixture = Fixture::open(name)?;
         fixture.config[key] = json!(1 << 24);
         assert_refused(fixture.load(), &words);
-    }
-    Ok(())
-}
-
-fn variables(fixture: &Fixture) -> Result<(VarMap, VarBuilder<'static>)> {
-    let map = VarMap::new();
-    for (name, tensor) in &fixture.tensors {
-        map.data().lock().unwrap().insert(name.clone(), Var::from_tensor(tensor)?);
-    }
-    let vb = VarBuilder::from_varmap(&map, DType::F32, CPU).pp(&fixture.prefix);
-    Ok((map, vb))
-}
-
-#[test]
-fn variables_are_shared_or_refused_but_never_copied() -> Result<()> {
-    let fixture = Fixture::open("mixtral")?;
-    let refused = MoeLayer::load(&fixture.config()?, variables(&fixture)?.1);
-    assert_refused(refused, &["experts.0.w1.weight", "tracks gradients"]);
-
-    for name in ["granitemoeshared", "gpt_oss", "qwen3_vl_moe"] {
-        let fixture = Fixture::open(name)?;
-        let (map, vb) = variables(&fixture)?;
-        MoeLayer::load(&fixture.config()?, vb.clone())?;
-        assert_eq!(map.all_vars().len(), fixture.tensors.len());
-        let refused = MoeLayer::load(&fixture.config()?.quantize(Format::F16), vb);
-        assert_refused(refused, &["tracks gradients", "quantize"]);
     }
     Ok(())
 }

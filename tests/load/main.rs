@@ -9,3 +9,4 @@ mod gguf;
 mod gguf_layers;
 mod gguf_writer;
 mod shards;
+mod variables;

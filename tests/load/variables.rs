@@ -1,0 +1,112 @@
+//! `MoeLayer::load` over a `VarMap`.
+
+use anyhow::Result;
+use candle_core::{DType, Module, Var, safetensors};
+use candle_moe_ops::{Format, MoeConfig, MoeLayer};
+use candle_nn::{AdamW, Optimizer, VarBuilder, VarMap};
+
+use crate::fixture::*;
+
+fn filled(tensors: &Tensors, dtype: DType) -> Result<VarMap> {
+    let map = VarMap::new();
+    for (name, tensor) in tensors {
+        map.data()
+            .lock()
+            .unwrap()
+            .insert(name.clone(), Var::from_tensor(&tensor.to_dtype(dtype)?)?);
+    }
+    Ok(map)
+}
+
+fn load(config: &MoeConfig, map: &VarMap, prefix: &str) -> candle_core::Result<MoeLayer> {
+    MoeLayer::load(config, VarBuilder::from_varmap(map, DType::F32, CPU).pp(prefix))
+}
+
+/// Every variable that the output depends on must get a gradient, and after each step the layer
+/// must be the one that a new load of plain copies gives.
+fn check_training(fixture: &Fixture, map: &VarMap, prefix: &str, dtype: DType) -> Result<()> {
+    let (config, xs) = (fixture.config()?.layer(LAYER).unwrap(), fixture.xs());
+    let layer = MoeLayer::load(&config, VarBuilder::from_varmap(map, dtype, CPU).pp(prefix))?;
+    let variables = map.data().lock().unwrap().clone();
+    let mut optimiser = AdamW::new_lr(map.all_vars(), 0.05)?;
+    for _ in 0..2 {
+        let before = layer.forward(xs)?;
+        let gradients = (&before * random(0, xs.dims())?)?.sum_all()?.backward()?;
+        for (name, variable) in &variables {
+            let only_picks = name.ends_with("correction_bias") || name.ends_with("expert_bias");
+            let gradient = gradients.get(variable).map(values).transpose()?;
+            let moves = gradient.is_some_and(|each| each.iter().any(|&value| value != 0.0));
+            assert_eq!(moves, !only_picks, "{name}");
+        }
+        optimiser.step(&gradients)?;
+        let copies = variables.iter().map(|(name, each)| Ok((name.clone(), each.detach().copy()?)));
+        let copies = VarBuilder::from_tensors(copies.collect::<Result<_>>()?, dtype, CPU);
+        let expected = MoeLayer::load(&config, copies.pp(prefix))?.forward(xs)?;
+        assert!(nmse(&before, &expected)? > 1e-3);
+        // BF16 weights round the activations, which the paths with and without gradients do apart.
+        assert_close(
+            &layer.forward(xs)?,
+            &expected,
+            if dtype == DType::F32 { EXACT } else { 3e-5 },
+        )?;
+    }
+    Ok(())
+}
+
+fn unquantised() -> Result<impl Iterator<Item = Result<Fixture>>> {
+    let is_quantised = |fixture: &Fixture| !fixture.config["quantization_config"].is_null();
+    Ok(Fixture::all()?.filter(move |fixture| !fixture.as_ref().is_ok_and(is_quantised)))
+}
+
+#[test]
+fn a_fresh_map_trains_in_every_family() -> Result<()> {
+    for fixture in unquantised()? {
+        check_training(&fixture?, &VarMap::new(), "layer.block", DType::F32)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_filled_map_trains_if_stacked_and_is_refused_if_not() -> Result<()> {
+    for fixture in unquantised()? {
+        let fixture = fixture?;
+        let config = fixture.config()?.layer(LAYER).unwrap();
+        for (file, prefix) in fixture.case["prefixes"].as_object().unwrap() {
+            let tensors = safetensors::load(fixture.folder.join(file), CPU)?;
+            let (map, prefix) = (filled(&tensors, DType::F32)?, prefix.as_str().unwrap());
+            if tensors.keys().any(|name| name.contains(".experts.0.")) {
+                assert_refused(load(&config, &map, prefix), &["experts.0.", "tracks gradients"]);
+                continue;
+            }
+            fixture.check(&load(&config, &map, prefix)?, EXACT)?;
+            assert_eq!(map.all_vars().len(), tensors.len());
+            let refused = load(&config.clone().quantize(Format::F16), &map, prefix);
+            assert_refused(refused, &["tracks gradients", "quantize"]);
+            check_training(&fixture, &map, prefix, DType::F32)?;
+            check_training(&fixture, &filled(&tensors, DType::BF16)?, prefix, DType::BF16)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_fresh_map_loads_a_stacked_checkpoint_afterwards() -> Result<()> {
+    for name in ["granitemoe", "granitemoeshared", "gpt_oss", "llama4", "gemma4", "qwen3_vl_moe"] {
+        let (fixture, mut map) = (Fixture::open(name)?, VarMap::new());
+        let layer = load(&fixture.config()?, &map, &fixture.prefix)?;
+        map.load(fixture.folder.join("saved.safetensors"))?;
+        fixture.check(&layer, EXACT)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_variable_for_one_experts_bias_is_refused() -> Result<()> {
+    let mut fixture = Fixture::open("mixtral")?;
+    for expert in 0..6 {
+        fixture.put(&format!("experts.{expert}.w2.bias"), random(0, &[16])?);
+    }
+    fixture.put("experts.4.w2.bias", Var::from_tensor(&random(0, &[16])?)?.into_inner());
+    assert_refused(fixture.load(), &["experts.4.w2.bias", "tracks gradients"]);
+    Ok(())
+}
