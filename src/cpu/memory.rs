@@ -25,11 +25,12 @@ fn advise_huge_pages(_start: *mut u8, _bytes: usize) {
 
 /// An empty vector with room for exactly `len` values, whose bytes are zero if `zero`.
 pub(crate) fn reserve<T>(len: usize, zero: bool) -> Result<Vec<T>> {
+    const { assert!(size_of::<T>() > 0) };
     if len == 0 {
         return Ok(Vec::new());
     }
     let start = Layout::array::<T>(len).map_or(std::ptr::null_mut(), |layout| {
-        // SAFETY: `len` is not 0 and no caller's `T` is zero-sized, so the layout is not empty.
+        // SAFETY: neither `len` nor the size of `T` is 0, so the layout is not empty.
         unsafe { if zero { alloc::alloc_zeroed(layout) } else { alloc::alloc(layout) } }
     });
     if start.is_null() {

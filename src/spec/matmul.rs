@@ -112,7 +112,6 @@ pub(crate) fn count_inputs(
 /// Checks activations `[.., width]` and counts their rows.
 pub(crate) fn count_tokens(op: &str, xs: &Tensor, width: usize) -> Result<usize> {
     check_dtype(op, "xs", xs, ACTIVATION_TYPES)?;
-    checked_shape(op, xs.dims())?;
     match xs.dims().split_last() {
         Some((&last, leading)) if last == width => Ok(leading.iter().product()),
         _ => bail!("{op}: expected xs of shape [.., {width}], got {:?}", xs.dims()),

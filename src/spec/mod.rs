@@ -6,6 +6,7 @@ mod matmul;
 mod operands;
 mod router;
 mod softmax;
+mod view;
 
 use candle_core::{DType, Result, Shape, Tensor, bail};
 
@@ -37,11 +38,12 @@ pub(crate) const ACTIVATION_TYPES: &[DType] = &[DType::F32, DType::F16, DType::B
 pub(crate) const FLOAT_TYPES: &[DType] = &[DType::F32, DType::F16, DType::BF16, DType::F64];
 pub(crate) const ID_TYPES: &[DType] = &[DType::U32, DType::I32, DType::I64];
 
+/// The first check of every tensor that a caller gives: its type, and that it can be read.
 pub(crate) fn check_dtype(op: &str, what: &str, tensor: &Tensor, allowed: &[DType]) -> Result<()> {
     if !allowed.contains(&tensor.dtype()) {
         bail!("{op}: expected {what} in one of {allowed:?}, got {:?}", tensor.dtype())
     }
-    Ok(())
+    view::check_view(op, what, tensor)
 }
 
 pub(crate) fn check_dims(op: &str, what: &str, tensor: &Tensor, dims: &[usize]) -> Result<()> {
@@ -67,11 +69,16 @@ pub(crate) fn check_finite(op: &str, what: &str, value: f64) -> Result<()> {
     Ok(())
 }
 
-/// A shape whose non-zero sizes, at 8 bytes an element, fit an `isize`. Broadcast views can claim
-/// sizes that do not.
+/// `dims` as a shape, if [`check_size`] takes them.
 pub(crate) fn checked_shape(op: &str, dims: &[usize]) -> Result<Shape> {
+    check_size(op, dims).map(|()| Shape::from_dims(dims))
+}
+
+/// The non-zero sizes, at 8 bytes an element, must fit an `isize`. Broadcast views can claim sizes
+/// that do not.
+fn check_size(op: &str, dims: &[usize]) -> Result<()> {
     match dims.iter().try_fold(8usize, |bytes, &size| bytes.checked_mul(size.max(1))) {
-        Some(bytes) if isize::try_from(bytes).is_ok() => Ok(Shape::from_dims(dims)),
+        Some(bytes) if isize::try_from(bytes).is_ok() => Ok(()),
         _ => bail!("{op}: the size of shape {dims:?} overflows"),
     }
 }

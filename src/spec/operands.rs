@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Layout, Result, Tensor};
 
-use super::{check_device, checked_shape};
+use super::{check_device, view::check_view};
 
 /// A strided tensor seen as numbered rows. Entry `i` of row `r` is element
 /// `start(r) + i * step` of buffer `buffer`.
@@ -65,7 +65,7 @@ impl Operands {
     /// The index of `tensor`'s storage. Each storage is listed once, so that it is locked once.
     pub fn buffer(&mut self, what: &str, tensor: &Tensor) -> Result<usize> {
         check_device(self.op, what, tensor, &self.tensors[0].1)?;
-        checked_shape(self.op, tensor.dims())?;
+        check_view(self.op, what, tensor)?;
         let key = storage_key(tensor);
         Ok(self.tensors.iter().position(|entry| entry.0 == key).unwrap_or_else(|| {
             self.tensors.push((key, tensor.detach()));

@@ -15,7 +15,7 @@ use crate::formats::FORMATS;
 use crate::support::CPU;
 
 #[track_caller]
-fn refused<T: Debug>(result: Result<T>, parts: &[&str]) {
+pub fn refused<T: Debug>(result: Result<T>, parts: &[&str]) {
     let message = result.expect_err("the call should fail").to_string();
     assert!(parts.iter().all(|part| message.contains(part)), "{message:?} lacks one of {parts:?}");
 }

@@ -1,10 +1,12 @@
 //! The parts of the public API that need no choice of backend: formats, constructors, errors,
-//! threads, memory and training.
+//! limits, threads, memory and training.
 
 mod conversions;
 mod errors;
 #[path = "../table/formats.rs"]
 mod formats;
+mod large;
+mod limits;
 mod memory;
 mod support;
 mod threads;

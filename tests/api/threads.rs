@@ -4,7 +4,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use candle_core::{Module, Result, Var};
 use candle_moe_ops::{
-    ExpertWeights, Format, MoeLayer, Router, backend_name, hooks, log_softmax, mul_mat_id, softmax,
+    ExpertWeights, Format, MoeLayer, Projection, Router, Softmax, backend_name, hooks, log_softmax,
+    mul_mat_id, softmax,
 };
 use rayon::prelude::*;
 
@@ -21,11 +22,14 @@ fn digest(layers: &[MoeLayer], seed: u64) -> Result<u64> {
     let (long, routing) =
         (normal(seed, &[150_000])?, Router::top_k(3).route(&normal(seed, &[70, 4])?)?);
     let weights = ExpertWeights::quantize(&normal(seed, &[4, 70, 256])?, Format::Q5K)?;
+    let in_place = long.reshape((5, 100, 300))?.copy()?;
+    Softmax::new().causal().mask(&normal(seed, &[300])?).apply_in_place(&in_place, 2)?;
     let mut outputs = vec![
         softmax(&long, 0)?,
         log_softmax(&long.reshape((500, 300))?, 0)?,
         Router::top_k(8).route(&long.reshape((500, 300))?)?.weights().clone(),
         weights.dequantize()?,
+        in_place,
         mul_mat_id(&weights, &xs, routing.ids())?,
     ];
     for layer in layers {
@@ -35,6 +39,8 @@ fn digest(layers: &[MoeLayer], seed: u64) -> Result<u64> {
     let tensors: Vec<_> = trained.iter().map(Var::as_tensor).collect();
     let gradients = softmax(&layer_of(&tensors)?.forward(&tokens)?, 1)?.sqr()?.backward()?;
     trained.push(tokens);
+    let (a, b) = (normal(seed, &[4, 2, 256])?, normal(seed, &[4, 256, 2])?);
+    outputs.push(layers[2].clone().adapter(Projection::Up, &a, &b, 0.1)?.forward(&xs)?);
     outputs.extend(
         trained.iter().map(|variable| gradients.get(variable).expect("a gradient").clone()),
     );
@@ -127,10 +133,8 @@ fn an_unknown_tier_is_an_error_that_lists_the_choices() {
 #[test]
 fn in_place_calls_that_mask_each_other_finish() -> Result<()> {
     let (a, b) = (normal(1, &[4, 8])?, normal(2, &[4, 8])?);
-    let repeat = |xs, mask| {
-        (0..20_000)
-            .try_for_each(|_| candle_moe_ops::Softmax::new().mask(mask).apply_in_place(xs, 1))
-    };
+    let repeat =
+        |xs, mask| (0..20_000).try_for_each(|_| Softmax::new().mask(mask).apply_in_place(xs, 1));
     let (first, second) = rayon::join(|| repeat(&a, &b), || repeat(&b, &a));
     first.and(second)?;
     for xs in [a, b] {

@@ -65,6 +65,8 @@ KERNEL(router_gradient, 128, 4, RouterGradientArgs, IN(1, u8, logits), IN(2, flo
         const float weight = weights[weights_start + slot * args.weights.step];
         if (weight == 0.0f) continue;
         const u32 expert = ids[ids_start + slot * args.ids.step];
+        // The caller holds the ids too, and may have overwritten them since the forward pass.
+        if (expert >= args.experts) continue;
         const float grad = grads[grads_start + slot * args.grads.step];
         row[expert] += weight * (grad - mean) * log_slope(args.scoring, logit_at(args, logits, start, expert));
     }

@@ -38,11 +38,13 @@ unsafe fn one_token(spec: &RouterGradientSpec, buffers: &[Buffer], token: usize,
     let [logits, weights, ids, grads] = [&router.logits, &spec.weights, &spec.ids, &spec.grads]
         .map(|rows| row_of(buffers, rows, token));
     let out = out.run(token * router.experts, 1);
-    // SAFETY: the rows have E or k entries, and the router's own ids are in range.
+    // SAFETY: the rows have E or k entries, and `picks` has only ids in range.
     unsafe {
         let logit = |expert: usize| (logits.get(expert) as f32).max(f32::NEG_INFINITY);
         let picks = (0..router.k).filter(|&slot| weights.get(slot) != 0.0);
         let picks = picks.map(|slot| (ids.id(slot) as usize, weights.get(slot), grads.get(slot)));
+        // The caller holds the ids too, and may have overwritten them since the forward pass.
+        let picks = picks.filter(|pick| pick.0 < router.experts);
         let total: f64 = picks.clone().map(|(_, weight, grad)| weight * grad).sum();
 
         out.fill(router.experts, 0.0);

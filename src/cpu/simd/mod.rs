@@ -148,10 +148,10 @@ pub(super) unsafe trait Simd: Copy + Send + Sync + 'static {
     fn narrow_f16(self, a: Self::F) -> [u16; LANES];
 
     /// For each of `T` tokens and each lane: the sum over words `w` and bytes `b` of byte `b` of
-    /// `codes(w)` times `xs[t][4 * w + b]`.
+    /// `codes(w)` times `xs[t][4 * w + b]`. Unspecified for a token that holds -128.
     ///
     /// # Safety
-    /// Each of `xs` is readable for `4 * dot.words` bytes, none of which is -128.
+    /// Each of `xs` is readable for `4 * dot.words` bytes.
     unsafe fn dot<const T: usize>(
         self,
         dot: Dot,

@@ -19,6 +19,7 @@ use super::within;
 use crate::cpu::{memory, pool};
 use crate::format::{Format, decode::decode};
 use crate::ops::weights::{ExpertWeights, WeightsWriter};
+use crate::spec::checked_shape;
 
 /// Weights that one job dequantises: whole blocks of every format.
 const DECODE_CHUNK: usize = 1 << 16;
@@ -255,6 +256,7 @@ impl Gguf {
                     (format, n, k)
                 )
             }
+            checked_shape(&name, &[total + count, n, k])?;
             pieces.push((total..total + count, bytes));
             total += count;
         }

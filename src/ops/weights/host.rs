@@ -9,6 +9,7 @@ use super::transfer::{AlignedStorage, move_to, with_bytes};
 use crate::cpu::pool;
 use crate::format::panel::{self, PANEL_ROWS};
 use crate::format::{Format, encode::encode};
+use crate::ops::copy;
 use crate::spec::{check_dims, checked_shape};
 
 /// Fills a stack of matrices an expert at a time, so that a loader never holds a second copy.
@@ -92,7 +93,7 @@ impl WeightsWriter {
         let (op, format, (_, n, k)) = (self.op, self.format, self.dims);
         check_dims(op, "an expert's weights", matrix, &[n, k])?;
         let failed = AtomicBool::new(false);
-        with_bytes(&matrix.detach().to_dtype(DType::F32)?, |bytes| {
+        with_bytes(&copy::to_dtype(&matrix.detach(), DType::F32)?, |bytes| {
             let values: &[f32] = bytemuck::cast_slice(bytes);
             self.fill(expert, 1, |rows, stored| {
                 let values = &values[rows.start * k..rows.end * k];

@@ -207,7 +207,8 @@ impl ExpertWeights {
         } else {
             let row_bytes = self.format.row_bytes(k);
             let mut writer = WeightsWriter::new("Experts", self.format, (experts, len, k))?;
-            for expert in 0..experts {
+            // Empty matrices take no memory, so there can be any number of them.
+            for expert in 0..if len * k == 0 { 0 } else { experts } {
                 let bytes = self.narrow(expert, 1)?.to_bytes()?;
                 debug_assert_eq!(bytes.len(), n * row_bytes);
                 writer.write_bytes(expert, &bytes[first * row_bytes..][..len * row_bytes])?;

@@ -8,6 +8,7 @@ use candle_core::{CpuStorage, DType, Device, Result, Storage, Tensor, WithDType}
 use half::{bf16, f16};
 
 use crate::cpu::memory;
+use crate::ops::copy;
 
 /// Stored weights start on a cache line, so that no vector load straddles two.
 const ALIGNMENT: usize = 64;
@@ -99,7 +100,7 @@ fn download(tensor: &Tensor) -> Result<Tensor> {
 /// Passes the row-major bytes of a non-empty F32, F16, BF16 or U8 `tensor` to `body`.
 pub(crate) fn with_bytes<R>(tensor: &Tensor, body: impl FnOnce(&[u8]) -> R) -> Result<R> {
     let tensor = match tensor.device() {
-        Device::Cpu => tensor.detach().contiguous()?,
+        Device::Cpu => copy::contiguous(&tensor.detach())?,
         _ => tensor.detach().force_contiguous()?.to_device(&Device::Cpu)?,
     };
     let (storage, layout) = tensor.storage_and_layout();
