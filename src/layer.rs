@@ -13,6 +13,20 @@ use crate::spec::{ACTIVATION_TYPES, check_device, check_dtype, checked_shape};
 const OP: &str = "MoeLayer";
 
 /// A whole MoE block. Its [`Module::forward`] takes `[.., H]` to `[.., H]`, in F32, F16 or BF16.
+///
+/// ```
+/// # use candle_core::{Device, Module, Tensor};
+/// use candle_moe_ops::{ExpertWeights, Experts, MoeLayer, Router};
+/// let random = |dims: &[usize]| Tensor::randn(0f32, 0.1, dims, &Device::Cpu);
+/// let stack = |dims: &[usize]| ExpertWeights::from_tensor(&random(dims)?);
+/// let experts = |count| Experts::from_fused(stack(&[count, 48, 64])?, stack(&[count, 64, 24])?);
+/// let gate = candle_nn::Linear::new(random(&[8, 64])?, None);
+/// let layer = MoeLayer::new(gate, Router::top_k(2), experts(8)?)?.shared(experts(1)?, None)?;
+/// let xs = random(&[2, 5, 64])?;
+/// assert_eq!(layer.route(&xs)?.ids().dims(), [2, 5, 2]);
+/// assert_eq!(layer.forward(&xs)?.dims(), [2, 5, 64]);
+/// # candle_core::Result::Ok(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct MoeLayer {
     gate: ExpertWeights,

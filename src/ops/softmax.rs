@@ -26,6 +26,13 @@ pub fn softmax(xs: &Tensor, dim: impl Dim) -> Result<Tensor> {
 
 /// [`softmax`] along the last dimension.
 ///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// let ys = candle_moe_ops::softmax_last_dim(&Tensor::new(&[[7f32, 7.]], &Device::Cpu)?)?;
+/// assert_eq!(ys.to_vec2::<f32>()?, [[0.5, 0.5]]);
+/// # candle_core::Result::Ok(())
+/// ```
+///
 /// # Errors
 /// As [`softmax`].
 pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {

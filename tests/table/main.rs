@@ -17,6 +17,13 @@ use std::process::ExitCode;
 use libtest_mimic::{Arguments, Trial};
 
 fn main() -> ExitCode {
+    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    let unemulated = emulator::unavailable();
+    #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+    let unemulated = Some("the emulator needs x86-64 Linux");
+    if let Some(reason) = unemulated {
+        eprintln!("the emulated GPUs' cases are ignored: {reason}");
+    }
     let mut trials = Vec::new();
     for backend in backend::all() {
         for (area, cases) in cases::all() {

@@ -21,6 +21,16 @@ pub(crate) use transfer::with_bytes;
 /// E matrices of N rows by K columns, in one [`Format`]. Clones share the weights.
 ///
 /// Dense formats take any N and K. Quantised formats take any N, and K in whole blocks.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// use candle_moe_ops::{ExpertWeights, Format};
+/// let floats = Tensor::randn(0f32, 0.1, (4, 10, 64), &Device::Cpu)?;
+/// let blocks = ExpertWeights::quantize(&floats, Format::Q8_0)?.to_bytes()?;
+/// let weights = ExpertWeights::from_bytes(&blocks, Format::Q8_0, (4, 10, 64), &Device::Cpu)?;
+/// assert_eq!(weights.narrow(1, 2)?.dequantize()?.dims(), [2, 10, 64]);
+/// # candle_core::Result::Ok(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct ExpertWeights {
     format: Format,
