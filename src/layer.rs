@@ -8,7 +8,7 @@ use crate::ops::experts::{Experts, Projection};
 use crate::ops::mul_mat_id::project;
 use crate::ops::router::{Router, Routing};
 use crate::ops::weights::ExpertWeights;
-use crate::spec::{ACTIVATION_TYPES, check_device, check_dtype, checked_shape};
+use crate::spec::{ACTIVATION_TYPES, check_device, check_dtype};
 
 const OP: &str = "MoeLayer";
 
@@ -197,7 +197,6 @@ impl MoeLayer {
         if xs.dims().last() != Some(&hidden) {
             bail!("{OP}: expected xs of shape [.., {hidden}], got {:?}", xs.dims())
         }
-        checked_shape(OP, xs.dims())?;
         copy::to_dtype(xs, DType::F32)
     }
 

@@ -5,7 +5,7 @@ use candle_core::{DType, Result, Tensor, bail};
 use super::copy;
 use super::router::Routing;
 use super::softmax::softmax;
-use crate::spec::{check_device, checked_shape};
+use crate::spec::{check_device, check_view};
 
 /// The loss that evens out the experts' load, as in transformers' Mixtral and its descendants:
 /// E times the sum, over experts, of picks per token times mean softmax probability. Both are
@@ -100,7 +100,8 @@ impl Tokens {
             let len = logits.elem_count() / experts;
             if let Some(mask) = mask {
                 check_device(op, "the mask", mask, beside)?;
-                if checked_shape(op, mask.dims())?.elem_count() != len {
+                check_view(op, "the mask", mask)?;
+                if mask.elem_count() != len {
                     bail!("{op}: expected a mask for {len} tokens, got shape {:?}", mask.dims())
                 }
             }

@@ -22,6 +22,7 @@ pub use router::{GroupScore, Scoring};
 pub(crate) use router::{Groups, RouterOptions, RouterSpec};
 pub use softmax::NonFinite;
 pub(crate) use softmax::{SoftmaxOptions, SoftmaxSpec};
+pub(crate) use view::check_view;
 
 /// One call of one op.
 #[derive(Debug)]
@@ -43,7 +44,7 @@ pub(crate) fn check_dtype(op: &str, what: &str, tensor: &Tensor, allowed: &[DTyp
     if !allowed.contains(&tensor.dtype()) {
         bail!("{op}: expected {what} in one of {allowed:?}, got {:?}", tensor.dtype())
     }
-    view::check_view(op, what, tensor)
+    check_view(op, what, tensor)
 }
 
 pub(crate) fn check_dims(op: &str, what: &str, tensor: &Tensor, dims: &[usize]) -> Result<()> {

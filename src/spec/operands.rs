@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Layout, Result, Tensor};
 
-use super::{check_device, view::check_view};
+use super::{check_device, check_view};
 
 /// A strided tensor seen as numbered rows. Entry `i` of row `r` is element
 /// `start(r) + i * step` of buffer `buffer`.

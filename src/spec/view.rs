@@ -7,7 +7,7 @@ use candle_core::{CpuStorage, Result, Storage, Tensor, bail};
 
 use super::check_size;
 
-/// The length of whichever vector or slice `$storage` holds, for the types that an op takes.
+/// The length of whichever vector or slice `$storage` holds. No kernel reads the other types.
 macro_rules! len {
     ($storage:expr, $kind:ident) => {
         match $storage {
@@ -19,7 +19,7 @@ macro_rules! len {
             $kind::BF16(values) => values.len(),
             $kind::F32(values) => values.len(),
             $kind::F64(values) => values.len(),
-            _ => 0,
+            _ => usize::MAX,
         }
     };
 }
@@ -45,7 +45,7 @@ fn capacity(storage: &Storage) -> usize {
 }
 
 /// Refuses a tensor whose size overflows, or that reaches past the end of its storage.
-pub(super) fn check_view(op: &str, what: &str, tensor: &Tensor) -> Result<()> {
+pub(crate) fn check_view(op: &str, what: &str, tensor: &Tensor) -> Result<()> {
     check_size(op, tensor.dims())?;
     if tensor.elem_count() == 0 {
         return Ok(());

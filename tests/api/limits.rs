@@ -29,6 +29,8 @@ fn a_tensor_that_passes_the_end_of_its_storage_is_refused() -> Result<()> {
     refused(Softmax::new().mask(&bad(&[4])).apply(&xs, 1), &["mask", OUTSIDE]);
     refused(Router::top_k(1).route(&bad(&[2, 4])), &["logits", OUTSIDE]);
     refused(Router::top_k(1).selection_bias(&bad(&[4])).route(&xs), &["bias", OUTSIDE]);
+    let routings = [Router::top_k(1).route(&xs)?];
+    refused(candle_moe_ops::router_z_loss(&routings, Some(&bad(&[2]))), &["mask", OUTSIDE]);
     refused(Routing::new(xs.clone(), bad_ids.clone()), &["ids", OUTSIDE]);
     refused(mul_mat_id(&weights, &bad(&[2, 4]), &ids), &["xs", OUTSIDE]);
     refused(mul_mat_id(&weights, &xs, &bad_ids), &["ids", OUTSIDE]);
