@@ -6,8 +6,8 @@ use candle_moe_ops::{ExpertWeights, Experts, Format, MoeLayer, Router};
 use candle_nn::Linear;
 
 /// Distinct rows in a stack. The rest are copies: speed does not depend on the values. A prime, so
-/// that a row in the wrong place shows.
-const DISTINCT: usize = 251;
+/// that a row in the wrong place shows, and enough that one token's error is near its average.
+const DISTINCT: usize = 1021;
 
 #[derive(Clone, Copy)]
 pub struct Shape {
