@@ -166,7 +166,18 @@ impl<'a> Checkpoint<'a> {
     ) -> Result<Tensor> {
         let path = self.path(name);
         let vb = self.vb.clone().set_device(device.clone());
-        within(&path, vb.get_with_hints_dtype(checked_shape(&path, dims)?, name, init, dtype))
+        let shape = checked_shape(&path, dims)?;
+        let read = |dtype| within(&path, vb.get_with_hints_dtype(&shape, name, init, dtype));
+        let tensor = read(dtype)?;
+        // A `VarMap` gives a variable in its own type. A map of tensors casts it, and that copy
+        // would miss every optimiser step.
+        if let [_, source] = tensor.sorted_nodes()[..]
+            && source.dtype() != dtype
+            && read(source.dtype())?.is_variable()
+        {
+            return Ok(source.clone());
+        }
+        Ok(tensor)
     }
 
     /// A router's weight, a bias or a norm: in F32, whatever the `VarBuilder`'s type.

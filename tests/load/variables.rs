@@ -101,6 +101,26 @@ fn a_fresh_map_loads_a_stacked_checkpoint_afterwards() -> Result<()> {
 }
 
 #[test]
+fn a_map_of_tensors_shares_its_variables_whatever_their_type() -> Result<()> {
+    for name in ["granitemoeshared", "gpt_oss", "gemma4"] {
+        for dtype in [DType::BF16, DType::F32] {
+            let (mut fixture, mut steps) = (Fixture::open(name)?, Vec::new());
+            for tensor in fixture.tensors.values_mut() {
+                let variable = Var::zeros(tensor.shape(), DType::BF16, CPU)?;
+                steps.push((variable.clone(), tensor.to_dtype(DType::BF16)?));
+                *tensor = variable.into_inner();
+            }
+            let config = fixture.config()?.layer(LAYER).unwrap();
+            let early = MoeLayer::load(&config, fixture.vb(dtype))?;
+            steps.iter().try_for_each(|(variable, values)| variable.set(values))?;
+            let late = MoeLayer::load(&config, fixture.vb(dtype))?;
+            assert_close(&early.forward(fixture.xs())?, &late.forward(fixture.xs())?, EXACT)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn a_variable_for_one_experts_bias_is_refused() -> Result<()> {
     let mut fixture = Fixture::open("mixtral")?;
     for expert in 0..6 {
