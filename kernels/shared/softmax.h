@@ -130,11 +130,15 @@ FN void softmax_held(CONSTANT SoftmaxArgs& args, Thread t, const DEVICE u8* xs, 
 struct Sweep {
     u64 start, end, stride;
     SHARED uint4* stash;
+    u32 apart;  // from one of the row's stashed vectors to the next
 };
 
 FN Sweep open_sweep(CONSTANT SoftmaxArgs& args, Thread t, Team team) {
     const u64 part = t.block_y * args.part_len, end = team.live ? lesser(part + args.part_len, args.len) : 0;
-    const Sweep sweep = {part + team.member * VECTOR, end, args.team * VECTOR, (SHARED uint4*)(t.shared + 2 * WARP * sizeof(Real))};
+    // The stash follows the masses. Rows that lie side by side are interleaved in it.
+    const bool columns = team.lanes == 1;
+    SHARED uint4* stash = (SHARED uint4*)((SHARED Mass*)t.shared + (columns ? t.threads : (u32)WARP)) + (columns ? t.lane : 0);
+    const Sweep sweep = {part + team.member * VECTOR, end, args.team * VECTOR, stash, columns ? (u32)WARP : 1u};
     return sweep;
 }
 
@@ -149,7 +153,7 @@ FN Mass weigh_sweep(CONSTANT SoftmaxArgs& args, Row row, Sweep sweep) {
         UNROLL for (u32 v = 0; v < SWEPT; v++) {
             const u64 first = step + v * sweep.stride;
             if (first >= sweep.end) continue;
-            if (first / VECTOR < args.stashed) sweep.stash[first / VECTOR] = vectors[v];
+            if (first / VECTOR < args.stashed) sweep.stash[u32(first / VECTOR) * sweep.apart] = vectors[v];
             Real logits[VECTOR], top = mass.top, sum = 0;
             to_logits<false>(args, row, first, vectors[v], logits);
             UNROLL for (u32 i = 0; i < VECTOR; i++) top = real_max(top, logits[i]);
@@ -168,7 +172,7 @@ FN void write_sweep(CONSTANT SoftmaxArgs& args, Row row, Sweep sweep, Mass mass,
         UNROLL for (u32 v = 0; v < SWEPT; v++) {
             const u64 first = step + v * sweep.stride;
             if (first >= sweep.end) vectors[v] = make_uint4(0, 0, 0, 0);
-            else if (first / VECTOR < args.stashed) vectors[v] = sweep.stash[first / VECTOR];
+            else if (first / VECTOR < args.stashed) vectors[v] = sweep.stash[u32(first / VECTOR) * sweep.apart];
             else vectors[v] = read_vector(args, row, first);
         }
         UNROLL for (u32 v = 0; v < SWEPT; v++) {

@@ -41,6 +41,7 @@ fn softmax_sweeps(target: Target) -> Result<()> {
         ([2, 40_008], 1, DType::BF16, "softmax_sweep"),
         ([500, 45], 0, DType::F32, "softmax_block"),
         ([700, 45], 0, DType::F32, "softmax_sweep"),
+        ([1900, 45], 0, DType::F32, "softmax_sweep"),
         ([9000, 9], 0, DType::F32, "softmax_partial"),
         ([1, 150_001], 1, DType::BF16, "softmax_partial"),
     ] {

@@ -93,6 +93,8 @@ fn softmax_kernel_follows_the_row() -> Result<()> {
 fn softmax_keeps_a_row_on_chip() -> Result<()> {
     let plan = softmax_plan(Target::H100, &[1024, 100_000], 1, BF16)?;
     ensure!(plan.launches.len() == 1 && plan.launches[0].shared_bytes >= 200_000);
+    let plan = softmax_plan(Target::H100, &[1500, 4096], 0, F32)?;
+    ensure!(plan.launches.len() == 1 && plan.launches[0].shared_bytes >= 32 * 1500 * 4);
     Ok(())
 }
 

@@ -82,6 +82,10 @@ impl Teams {
             return whole("softmax_block", threads, threads);
         }
 
+        if columns && columns_fit(vectors, target) {
+            return Self { columns, ..whole("softmax_sweep", most_threads / warp, most_threads) };
+        }
+
         let rows_in_block = if columns { warp } else { 1 };
         let (blocks, cores) = (spec.rows.div_ceil(rows_in_block), target.multiprocessors as usize);
         let team = wanted.min(PART_THREADS / rows_in_block);
@@ -102,6 +106,12 @@ impl Teams {
             .next_multiple_of(step);
         Self { kernel: "softmax_finish", team, threads: team * rows_in_block, columns, part }
     }
+}
+
+/// Whether shared memory holds 32 rows of `vectors`, after a largest block's masses.
+fn columns_fit(vectors: usize, target: &Target) -> bool {
+    const MASS_BYTES: usize = 8 << 10;
+    vectors <= (target.max_shared_bytes as usize - MASS_BYTES) / (WARP as usize * VECTOR_BYTES)
 }
 
 /// The `FLAG_` constants of `kernels/shared/softmax_row.h`, lowest bit first.
@@ -161,6 +171,7 @@ pub(super) fn plan(spec: &SoftmaxSpec, target: &Target) -> Result<Plan> {
         "softmax_sweep" if !columns => {
             vectors.min((target.max_shared_bytes as usize - slot_bytes) / VECTOR_BYTES)
         }
+        "softmax_sweep" if columns_fit(vectors, target) => vectors,
         _ => 0,
     };
     let bits =
@@ -189,7 +200,7 @@ pub(super) fn plan(spec: &SoftmaxSpec, target: &Target) -> Result<Plan> {
         kernel: Kernel::new(family, dtype.as_str(), name),
         grid: [spec.rows.div_ceil(threads / team), parts, 1],
         threads: threads as u32,
-        shared_bytes: (slot_bytes + stashed * VECTOR_BYTES) as u32,
+        shared_bytes: (slot_bytes + stashed * (threads / team) * VECTOR_BYTES) as u32,
         args: args.clone(),
         bindings: [&inputs.map(Binding::optional), last].concat(),
     };
