@@ -209,11 +209,11 @@ fn experts(
             let theirs = stock_experts(&stock, &xs, &routing)?;
             let checked =
                 theirs().and_then(|ys| check("candle's result", &last(&ys)?, &expected, 1e-2));
-            report(&work, "candle", checked.and_then(|()| timer.time(&theirs)), operations);
             #[cfg(feature = "cuda")]
-            if tokens <= 8 {
+            if checked.is_ok() && tokens <= 8 {
                 report(&work, "candle, graph", timer.time_graph(&theirs), operations);
             }
+            report(&work, "candle", checked.and_then(|()| timer.time(&theirs)), operations);
         }
 
         // The same experts behind a gate projection and the router.

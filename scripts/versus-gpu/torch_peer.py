@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 import torch
-from torch.nn.functional import grouped_mm, silu
+from torch.nn.functional import silu
 
 TOP_K = 8
 
@@ -72,6 +72,7 @@ def router(timer: Timer, tokens: int, count: int) -> None:
 
 def experts(timer: Timer, tokens: int, count: int, hidden: int, width: int) -> None:
     """Like candle, PyTorch gets the slots sorted by expert for free."""
+    grouped_mm = torch.nn.functional.grouped_mm
     gate_up = (0.02 * torch.randn(count, 2 * width, hidden)).bfloat16()
     down = (0.02 * torch.randn(count, hidden, width)).bfloat16()
     xs = torch.randn(tokens, hidden).bfloat16()

@@ -73,6 +73,8 @@ fn bare_softmax(target: Target) -> Result<()> {
             for (xs, suffix) in [(shifted.force_contiguous()?, "_bare"), (shifted, "")] {
                 let name = &plan_of(target, || softmax(&xs, 1))?.launches[0].kernel.name;
                 ensure!(*name == format!("{kernel}{suffix}"), "{len} entries run {name}");
+                let plain = plan_of(Target { plain: true, ..target }, || softmax(&xs, 1))?;
+                ensure!(plain.launches[0].kernel.name == kernel);
                 let ys = Emulator::new(target).scoped(|| softmax(&xs, 1))?;
                 agree(&ys, &softmax(&xs, 1)?, bound)?;
                 results.push(values(&ys)?);

@@ -79,6 +79,7 @@ fn softmax_kernel_follows_the_row() -> Result<()> {
         ([1 << 15, 4096], 1, &["softmax_block"]),
         ([4096, 16_384], 1, &["softmax_block"]),
         ([1024, 131_072], 1, &["softmax_sweep"]),
+        ([1, 32_768], 1, &["softmax_sweep"]),
         ([1, 131_072], 1, split),
         ([512, 1 << 16], 0, &["softmax_block"]),
         ([1024, 1 << 16], 0, &["softmax_sweep"]),
@@ -101,6 +102,20 @@ fn softmax_keeps_a_row_on_chip() -> Result<()> {
 fn softmax_fills_the_gpu_from_one_long_row() -> Result<()> {
     let plan = softmax_plan(Target::H100, &[1, 1 << 22], 1, F32)?;
     ensure!(plan.launches.iter().all(|launch| launch.grid[1] >= 132));
+    Ok(())
+}
+
+/// 256 MB in rows of each length, and the router's 4,096 tokens.
+fn benchmarked_shapes_take_one_full_launch() -> Result<()> {
+    let grids = |plan: Plan| Vec::from_iter(plan.launches.iter().map(|launch| launch.grid));
+    for (len, blocks) in
+        [(128, 1 << 15), (1024, 1 << 16), (8192, 8192), (32_768, 2048), (131_072, 512)]
+    {
+        let got = grids(softmax_plan(Target::H100, &[(64 << 20) / len, len], 1, F32)?);
+        ensure!(got == [[blocks, 1, 1]], "rows of {len} get {got:?}");
+    }
+    let logits = phantom(&[4096, 128], F32)?;
+    ensure!(grids(plan_of(Target::H100, || Router::top_k(8).route(&logits))?) == [[1024, 1, 1]]);
     Ok(())
 }
 
@@ -165,6 +180,7 @@ pub fn trials() -> Vec<Trial> {
         softmax_kernel_follows_the_row,
         softmax_keeps_a_row_on_chip,
         softmax_fills_the_gpu_from_one_long_row,
+        benchmarked_shapes_take_one_full_launch,
         softmax_of_huge_tensors,
         refusals_name_their_cause,
         router_is_one_launch_with_bounded_scratch

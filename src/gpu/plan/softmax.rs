@@ -92,6 +92,10 @@ impl Teams {
         // Where two rows fit on chip, one block can write while the other reads.
         let two_fit =
             2 * (vectors * VECTOR_BYTES + BLOCK_OVERHEAD) <= target.max_shared_bytes as usize;
+        let one_fits = vectors * VECTOR_BYTES + BLOCK_OVERHEAD <= target.max_shared_bytes as usize;
+        if !columns && blocks < cores && one_fits {
+            return whole("softmax_sweep", most_threads, most_threads);
+        }
         let sweep = if columns { team } else { most_threads >> u32::from(two_fit) };
         if vectors
             <= sweep * if blocks >= cores { MOST_VECTORS_IN_A_SWEEP } else { VECTORS_IN_FLIGHT }
@@ -208,7 +212,7 @@ pub(super) fn plan(spec: &SoftmaxSpec, target: &Target) -> Result<Plan> {
         let masses = plan.scratch(spec.rows * parts * 2 * real_bytes);
         plan.push(launch("softmax_partial", &[Binding::Write(masses)]));
         plan.push(launch(kernel, &[Binding::Write(out), Binding::Read(masses)]));
-    } else if kernel != "softmax_sweep" && is_bare(spec, vector) {
+    } else if kernel != "softmax_sweep" && !target.plain && is_bare(spec, vector) {
         plan.push(launch(&format!("{kernel}_bare"), &[Binding::Write(out)]));
     } else {
         plan.push(launch(kernel, &[Binding::Write(out)]));

@@ -30,7 +30,7 @@ pub fn cases() -> Vec<Vec<Case>> {
         cases![Nothing, HALVES; activations_of_every_size, non_finite_rows],
         cases![Nothing, [Format::F32, Format::F16, Format::BF16]; weights_on_the_input],
         cases![Nothing, [Format::F32, Format::F16, Format::BF16]; gate_projections],
-        cases![Nothing; weighted_sums, gate_up_and_down_of_different_kinds],
+        cases![Nothing; weighted_sums, products_cancel_before_rounding, relu2_of_minus_infinity, gate_up_and_down_of_different_kinds],
     ]
 }
 
@@ -108,6 +108,37 @@ fn weighted_sums(backend: &Backend) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Two BF16 matrices that hold only `weight`, with these biases for their eight rows.
+fn biased_pair(backend: &Backend, weight: f64, biases: [f64; 2]) -> Result<ExpertWeights> {
+    let weights = backend.put(&tensor(&[weight; 128], (2, 8, 8), BF16)?)?;
+    let biases = tensor(&biases.map(|bias| [bias; 8]).concat(), (2, 8), F32)?;
+    Ok(ExpertWeights::from_tensor(&weights)?.bias(&backend.put(&biases)?)?)
+}
+
+/// Checks that BF16 tokens which take both of `experts` in equal shares give `expected` throughout.
+fn halves_of_each_give(backend: &Backend, experts: &Experts, expected: f64) -> Result<()> {
+    for tokens in [1, 9] {
+        let weights = backend.put(&tensor(&vec![0.5; 2 * tokens], (tokens, 2), F32)?)?;
+        let ids = backend.put(&tensor(&[0.0, 1.0].repeat(tokens), (tokens, 2), U32)?)?;
+        let xs = backend.put(&tensor(&vec![1.0; 8 * tokens], (tokens, 8), BF16)?)?;
+        let got = values(&experts.forward(&xs, &Routing::new(weights, ids)?)?)?;
+        ensure!(got == vec![expected; 8 * tokens], "{tokens} tokens give {got:?}");
+    }
+    Ok(())
+}
+
+/// In BF16, 100.25 would round to 100.
+fn products_cancel_before_rounding(backend: &Backend) -> Result<()> {
+    let (up, down) =
+        (biased_pair(backend, 1.0, [0.0; 2])?, biased_pair(backend, 0.0, [100.25, -100.0])?);
+    halves_of_each_give(backend, &Experts::ungated(up, down)?, 0.125)
+}
+
+fn relu2_of_minus_infinity(backend: &Backend) -> Result<()> {
+    let (up, down) = (biased_pair(backend, 1.0, [-INF; 2])?, biased_pair(backend, 1.0, [2.0; 2])?);
+    halves_of_each_give(backend, &Experts::ungated(up, down)?.activation(Activation::Relu2), 2.0)
 }
 
 /// Gate and up in one tile at each height, and up alone, with inputs in the weights' own type.

@@ -191,6 +191,11 @@ fn a_grid_covers_the_worst_ids_and_little_more() {
     let tiles = 4096 * SLOTS / 128 + EXPERTS + 1;
     let blocks: Vec<_> = plan.launches.iter().map(|launch| launch.grid[0]).collect();
     assert_eq!(blocks, [EXPERTS + 1, tiles * WIDTH / 64, tiles * HIDDEN / 128, 4096]);
+
+    let plan = plan_layer(layer(Format::Q4K, 512), &Target::H100);
+    let tiles = 512 * SLOTS / 32 + EXPERTS + 1;
+    let blocks = [2, 4].map(|launch| plan.launches[launch].grid[0]);
+    assert_eq!(blocks, [tiles * WIDTH / 64, tiles * HIDDEN / 128]);
 }
 
 #[test]

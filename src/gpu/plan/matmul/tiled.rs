@@ -52,7 +52,7 @@ device_struct! {
         has_shared: u32,
         width: u32,
         out_dtype: u32,
-        products_dtype: u32,
+        unused: u32,
     }
 }
 
@@ -83,16 +83,12 @@ pub(super) fn experts(
     target: &Target,
 ) -> Result<()> {
     let (routes, width) = (Route::of_experts(spec), spec.routed.down.n);
-    let stride = width.next_multiple_of(8);
-    // A BF16 result hides one more rounding, which halves the bytes that the sum reads.
-    let rounds =
-        spec.xs.dtype == DType::BF16 && mlps(spec).all(|(mlp, _)| takes_bf16(&mlp.down, target));
-    let dtype = if rounds { DType::BF16 } else { DType::F32 };
+    let stride = width.next_multiple_of(4);
     let token_bytes = mlps(spec).fold(0usize, |bytes, (mlp, slots)| {
         let input: usize =
             mlp.gate.iter().chain([&mlp.up]).map(|m| prepared_bytes(m, target)).sum();
         let hidden = mlp.up.n.next_multiple_of(8) * FLOAT + prepared_bytes(&mlp.down, target);
-        let pair = hidden + stride * dtype.size_in_bytes() + 3 * GROUPING_BYTES;
+        let pair = hidden + stride * FLOAT + 3 * GROUPING_BYTES;
         bytes.saturating_add(slots.saturating_mul(pair)).saturating_add(input)
     });
     if isize::try_from(token_bytes).is_err() {
@@ -103,8 +99,8 @@ pub(super) fn experts(
         let xs = Source::operand(&spec.xs, first_token, 1);
         let mut chunk = Chunk::new(plan, target);
         let rows = tokens * mlps(spec).map(|(_, slots)| slots).sum::<usize>();
-        let buffer = chunk.scratch(rows * stride * dtype.size_in_bytes());
-        let routed = Sink { buffer, dtype, offset: 0, stride };
+        let buffer = chunk.scratch(rows * stride * FLOAT);
+        let routed = Sink { buffer, dtype: DType::F32, offset: 0, stride };
         let shared = Sink { offset: inward.pairs() * stride, ..routed };
         chunk.mlp(&spec.routed, inward, &xs, routed)?;
         if let Some(expert) = &spec.shared {
@@ -121,11 +117,6 @@ const GROUPING_BYTES: usize = 5;
 /// The most scratch that one row of input takes on its way to `m`.
 fn prepared_bytes(m: &Matrices, target: &Target) -> usize {
     Form::for_tiles(Tiles::for_matrices(m, target)).map_or(0, |form| form.row_bytes(m.k) + FLOAT)
-}
-
-/// Whether the tiles for `m` round their input to BF16.
-fn takes_bf16(m: &Matrices, target: &Target) -> bool {
-    Form::for_tiles(Tiles::for_matrices(m, target)) == Some(Form::Half(DType::BF16))
 }
 
 /// The first token and the length of each chunk, as even as can be.
@@ -177,7 +168,7 @@ pub(super) fn group_pairs(
 fn sum_slots(spec: &ExpertsSpec, route: Route, shared: Sink, out: Buffer) -> Result<Launch> {
     let logits = spec.shared.as_ref().and_then(|shared| shared.logits.as_ref());
     let width = spec.routed.down.n;
-    let vectors = width.div_ceil(16 / shared.dtype.size_in_bytes());
+    let vectors = width.div_ceil(4);
     let threads = vectors.next_multiple_of(WARP as usize).min(256);
     Ok(Launch {
         kernel: Kernel::new(&TILES, "all", "sum_slots"),
@@ -192,7 +183,7 @@ fn sum_slots(spec: &ExpertsSpec, route: Route, shared: Sink, out: Buffer) -> Res
             has_shared: spec.shared.is_some().into(),
             width: width as u32,
             out_dtype: dtype_code(spec.xs.dtype),
-            products_dtype: dtype_code(shared.dtype),
+            unused: 0,
         }),
         bindings: vec![
             Binding::Read(shared.buffer),
@@ -266,7 +257,8 @@ impl<'a> Chunk<'a> {
         let tiles = |m| Tiles::for_matrices(m, target);
         let own_launch = mlp.gate.as_ref().filter(|gate| tiles(gate) != tiles(&mlp.up));
         // If down would round its input to BF16, the first pass may as well.
-        let rounds = own_launch.is_none() && takes_bf16(&mlp.down, target);
+        let rounds = own_launch.is_none()
+            && Form::for_tiles(tiles(&mlp.down)) == Some(Form::Half(DType::BF16));
         let dtype = if rounds { DType::BF16 } else { DType::F32 };
         let stride = mlp.up.n.next_multiple_of(8);
         let buffer = self.scratch(route.pairs() * stride * dtype.size_in_bytes());
