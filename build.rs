@@ -32,13 +32,13 @@ fn build() -> Result<()> {
     if env::var_os("CARGO_FEATURE_CUDA").is_some() {
         let (nvcc, capability) = (find_nvcc()?, compute_capability()?);
         let header = format!("// compute_{capability}, {}\n", nvcc.version);
-        let sources = write_sources(&out, Dialect::Cuda, "cu", &header)?;
-        compile_all(&nvcc.path, capability, &sources)?;
+        let sources = write_sources(&out, Dialect::Cuda, capability, "cu", &header)?;
+        compile_all(&nvcc.path, &sources)?;
         write_table(&out.join("ptx.rs"), &sources, "ptx")?;
         fs::write(out.join("compute_capability.rs"), capability.to_string())?;
     }
     if env::var_os("CARGO_FEATURE_METAL").is_some() {
-        let sources = write_sources(&out, Dialect::Metal, "metal", "")?;
+        let sources = write_sources(&out, Dialect::Metal, 0, "metal", "")?;
         write_table(&out.join("metal.rs"), &sources, "metal")?;
     }
     Ok(())
@@ -98,16 +98,29 @@ fn compute_capability() -> Result<u32> {
     }
 }
 
+/// A unit's source file, and the architecture that nvcc compiles it for.
+struct Source {
+    path: PathBuf,
+    architecture: String,
+}
+
 /// Writes each unit's source. One that has changed loses its PTX.
 fn write_sources(
     out: &Path,
     dialect: Dialect,
+    capability: u32,
     extension: &str,
     header: &str,
-) -> Result<Vec<PathBuf>> {
+) -> Result<Vec<Source>> {
     println!("cargo::rerun-if-changed=kernels");
-    let mut paths = Vec::new();
+    let mut sources = Vec::new();
     for family in FAMILIES.iter().filter(|family| family.dialects.contains(&dialect)) {
+        // The driver of any later GPU can compile PTX for plain `compute_XX`.
+        let architecture = match family.is_for_hopper() {
+            false => format!("compute_{capability}"),
+            true if capability == 90 => "compute_90a".to_owned(),
+            true => continue,
+        };
         for variant in family.variants {
             let read = |path: &str| fs::read_to_string(Path::new("kernels").join(path));
             let source = format!("{header}{}", family.source(dialect, variant, read)?);
@@ -118,17 +131,17 @@ fn write_sources(
                 }
                 fs::write(&path, source)?;
             }
-            paths.push(path);
+            sources.push(Source { path, architecture: architecture.clone() });
         }
     }
-    Ok(paths)
+    Ok(sources)
 }
 
-fn compile_all(nvcc: &Path, capability: u32, sources: &[PathBuf]) -> Result<()> {
+fn compile_all(nvcc: &Path, sources: &[Source]) -> Result<()> {
     let pending =
-        Mutex::new(sources.iter().filter(|source| !source.with_extension("ptx").exists()));
+        Mutex::new(sources.iter().filter(|source| !source.path.with_extension("ptx").exists()));
     let next = || pending.lock().ok()?.next();
-    let work = || std::iter::from_fn(next).try_for_each(|source| compile(nvcc, capability, source));
+    let work = || std::iter::from_fn(next).try_for_each(|source| compile(nvcc, source));
     let jobs = env::var("NUM_JOBS").ok().and_then(|jobs| jobs.parse().ok()).unwrap_or(1);
     thread::scope(|scope| {
         let workers: Vec<_> = (0..jobs).map(|_| scope.spawn(work)).collect();
@@ -138,11 +151,10 @@ fn compile_all(nvcc: &Path, capability: u32, sources: &[PathBuf]) -> Result<()> 
     })
 }
 
-/// To PTX for plain `compute_XX`, which the driver of any later GPU can compile too.
-fn compile(nvcc: &Path, capability: u32, source: &Path) -> Result<()> {
+fn compile(nvcc: &Path, Source { path: source, architecture }: &Source) -> Result<()> {
     let partial = source.with_extension("partial");
     let output = Command::new(nvcc)
-        .args(["--ptx", "-std=c++17", &format!("-arch=compute_{capability}"), "-o"])
+        .args(["--ptx", "-std=c++17", &format!("-arch={architecture}"), "-o"])
         .args([&partial, source])
         .output()?;
     if !output.status.success() {
@@ -158,8 +170,8 @@ fn compile(nvcc: &Path, capability: u32, source: &Path) -> Result<()> {
 }
 
 /// A Rust array of each unit's name and text.
-fn write_table(table: &Path, sources: &[PathBuf], extension: &str) -> Result<()> {
-    let rows = sources.iter().map(|source| {
+fn write_table(table: &Path, sources: &[Source], extension: &str) -> Result<()> {
+    let rows = sources.iter().map(|Source { path: source, .. }| {
         let unit = source.file_stem().unwrap_or_default();
         format!("({unit:?}, include_str!({:?})),\n", source.with_extension(extension))
     });

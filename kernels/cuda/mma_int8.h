@@ -30,7 +30,7 @@ KERNEL(prepare_int8, 128, 8, PrepareArgs, IN(1, u8, xs), OUT(2, u8, prepared)) {
     ((Words<2>*)record)[t.lane] = codes;
     const float scale = bits_to_float(largest) * (1.0f / 127.0f);
     const Floats<4> terms = {{scale, scale * float(sum + other), scale * float(sum), scale * float(other)}};
-    if (t.lane % 4 == 0) store_four(record + INT8_STEP, DTYPE_F32, t.lane, terms, 4);
+    if (t.lane % 4 == 0) store_adjacent(record + INT8_STEP, DTYPE_F32, t.lane, terms, 4);
 }
 
 // Adds the products of half `h` of a group, or of both if `h` is 2, for one panel and 8 pairs.

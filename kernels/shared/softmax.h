@@ -1,8 +1,9 @@
 // The softmax kernels. A team of threads shares a row, and its members take the vectors in turn.
 //
-// `softmax_warp` and `softmax_block` hold a row in registers. `softmax_sweep` passes over a longer
-// one twice, the second time from shared memory as far as that reaches. `softmax_partial` and
-// `softmax_finish` are those two passes as launches of their own, with several blocks to a row.
+// `softmax_warp` and `softmax_block` hold a row in registers, and `softmax_cluster` in those of
+// several blocks. `softmax_sweep` passes over a longer one twice, the second time from shared memory
+// as far as that reaches. `softmax_partial` and `softmax_finish` are those two passes as launches of
+// their own, with several blocks to a row.
 
 // Vectors that a thread has in registers at once: in a warp's team, in a block's, and in a sweep.
 // More would spill.
@@ -53,16 +54,24 @@ template <class Masses> FN Mass join_masses(Masses masses, u32 count, u32 lane, 
     return all;
 }
 
-enum : u32 { IN_WARP, IN_BLOCK };
+enum : u32 { IN_WARP, IN_BLOCK, IN_CLUSTER };
 
 // The row's mass, from that of each warp's members. They meet at the start of shared memory, once
 // in a kernel.
-template <u32 REACH> FN Mass team_mass(Thread t, Team team, Mass own, Real sink) {
+template <u32 REACH> FN Mass team_mass(CONSTANT SoftmaxArgs& args, Thread t, Team team, Mass own, Real sink) {
     if (REACH == IN_WARP) {
         own.sum += weight(sink, own.top);
         return own;
     }
     SHARED Mass* masses = (SHARED Mass*)t.shared;
+#if HAS_CLUSTERS
+    if (REACH == IN_CLUSTER) {
+        cluster_entered();
+        if (t.lane < args.parts) store_in_block(t.lane, masses + t.block_y * t.warps + t.warp, own.top, own.sum);
+        cluster_barrier();
+        return join_masses(masses, args.parts * t.warps, t.lane, WARP, sink);
+    }
+#endif
     if (team.lanes == 1) masses[t.index] = own;
     else if (t.lane == 0) masses[t.warp] = own;
     block_barrier();
@@ -70,10 +79,10 @@ template <u32 REACH> FN Mass team_mass(Thread t, Team team, Mass own, Real sink)
 }
 
 // The same from each thread's mass.
-FN Mass block_mass(Thread t, Team team, Mass own, Real sink) {
+FN Mass block_mass(CONSTANT SoftmaxArgs& args, Thread t, Team team, Mass own, Real sink) {
     const Real top = across_lanes<true>(own.top, team.lanes);
     const Mass warp = {top, across_lanes<false>(own.sum * weight(own.top, top), team.lanes)};
-    return team_mass<IN_BLOCK>(t, team, warp, sink);
+    return team_mass<IN_BLOCK>(args, t, team, warp, sink);
 }
 
 // Weights are first taken against the warp's top, so that the team meets only once.
@@ -83,10 +92,14 @@ FN Mass block_mass(Thread t, Team team, Mass own, Real sink) {
 template <u32 REACH, u32 HELD, bool BARE>
 FN void softmax_held(CONSTANT SoftmaxArgs& args, Thread t, const DEVICE u8* xs, const DEVICE u8* mask,
                      const DEVICE u8* slopes, const DEVICE u8* sinks, DEVICE u8* out) {
+#if HAS_CLUSTERS
+    if (REACH == IN_CLUSTER) enter_cluster();
+#endif
     const Team team = join_team(args, t);
     Row row = {(const DEVICE Element*)xs + row_start(args.xs, team.row)};
     if (!BARE) row = open_row(args, team.row, xs, mask, slopes);
-    const u32 end = team.live ? (u32)args.len : 0, start = team.member * VECTOR, stride = args.team * VECTOR;
+    const u32 part = t.block_y * (u32)args.part_len, start = part + team.member * VECTOR, stride = args.team * VECTOR;
+    const u32 end = team.live ? lesser(part + (u32)args.part_len, (u32)args.len) : 0;
 
     uint4 vectors[HELD];
     UNROLL for (u32 v = 0; v < HELD; v++) {
@@ -113,7 +126,7 @@ FN void softmax_held(CONSTANT SoftmaxArgs& args, Thread t, const DEVICE u8* xs, 
         }
     }
     own.sum = across_lanes<false>(own.sum, team.lanes);
-    const Mass all = team_mass<REACH>(t, team, own, sink);
+    const Mass all = team_mass<REACH>(args, t, team, own, sink);
     const Real last = normaliser(args, all.top, all.sum);
     const Real shift = is_log ? all.top : 0, factor = is_log ? 1 : last * weight(own.top, all.top), term = is_log ? last : 0;
 
@@ -200,6 +213,11 @@ HELD_KERNEL(softmax_warp, 128, sizeof(Real) == 4 ? 6 : 4, IN_WARP, WARP_HELD, fa
 HELD_KERNEL(softmax_warp_bare, 128, 8, IN_WARP, WARP_HELD, true)
 HELD_KERNEL(softmax_block, 512, 1, IN_BLOCK, BLOCK_HELD, false)
 HELD_KERNEL(softmax_block_bare, 512, 2, IN_BLOCK, BLOCK_HELD, true)
+#if HAS_CLUSTERS && !VARIANT_f64
+// A cluster lies along the grid's y.
+HELD_KERNEL(softmax_cluster, 512, 1, IN_CLUSTER, BLOCK_HELD, false)
+HELD_KERNEL(softmax_cluster_bare, 512, 2, IN_CLUSTER, BLOCK_HELD, true)
+#endif
 
 // F64 takes twice the registers, so its blocks are half the size.
 #define MOST_THREADS (4096 / sizeof(Real))
@@ -210,7 +228,7 @@ KERNEL(softmax_sweep, MOST_THREADS, 1, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, u8, o
     const Row row = open_row(args, team.row, xs, mask, slopes);
     const Sweep sweep = open_sweep(args, t, team);
     const Mass own = weigh_sweep(args, row, sweep);
-    const Mass mass = block_mass(t, team, own, sink_of(args, sinks, team.row));
+    const Mass mass = block_mass(args, t, team, own, sink_of(args, sinks, team.row));
     write_sweep(args, row, sweep, mass, (DEVICE Element*)out + row_start(args.out, team.row));
 }
 
@@ -219,7 +237,7 @@ KERNEL(softmax_partial, MOST_THREADS, 1, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, Rea
     const Thread t = THIS_THREAD;
     const Team team = join_team(args, t);
     const Mass own = weigh_sweep(args, open_row(args, team.row, xs, mask, slopes), open_sweep(args, t, team));
-    const Mass mass = block_mass(t, team, own, -infinity());
+    const Mass mass = block_mass(args, t, team, own, -infinity());
     if (team.live && team.member == 0) {
         DEVICE Real* part = masses + (team.row * args.parts + t.block_y) * 2;
         part[0] = mass.top, part[1] = mass.sum;
@@ -233,7 +251,7 @@ KERNEL(softmax_finish, MOST_THREADS, 1, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, u8, 
     Mass own = {-infinity(), 0};
     for (u32 part = team.member; part < args.parts; part += args.team) own.top = real_max(own.top, parts[2 * part]);
     for (u32 part = team.member; part < args.parts; part += args.team) own.sum += parts[2 * part + 1] * weight(parts[2 * part], own.top);
-    const Mass mass = block_mass(t, team, own, sink_of(args, sinks, team.row));
+    const Mass mass = block_mass(args, t, team, own, sink_of(args, sinks, team.row));
     write_sweep(args, open_row(args, team.row, xs, mask, slopes), open_sweep(args, t, team), mass,
                 (DEVICE Element*)out + row_start(args.out, team.row));
 }

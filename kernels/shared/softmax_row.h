@@ -68,28 +68,39 @@ FN void unpack(uint4 vector, PRIVATE Real* values) {
     UNROLL for (u32 i = 0; i < VECTOR; i++) values[i] = to_real(get(words, i));
 }
 
-// Scales, caps, masks and biases the inputs from entry `first` on.
+// Scales, caps, masks and biases the inputs from entry `first` on. Each option is one branch for
+// the whole vector.
 FN void adjust(CONSTANT SoftmaxArgs& args, Row row, u64 first, PRIVATE Real* values) {
     const Real excluded = -infinity(), scale = real_from_bits(args.scale), cap = real_from_bits(args.softcap);
-    Real masks[VECTOR];
-    if ((args.flags & FLAG_WIDE_MASK) && first + VECTOR <= row.limit) {
-        unpack(load16(row.mask + (row.mask_start + first) * sizeof(Element)), masks);
-    } else {
-        UNROLL for (u32 i = 0; i < VECTOR; i++) {
-            const bool masked = args.mask.dtype != DTYPE_NONE && values[i] != excluded;
-            masks[i] = masked ? load_real(row.mask, args.mask.dtype, row.mask_start + (first + i) * args.mask.step) : 0;
-        }
-    }
+    u32 dropped = 0;  // a bit for each excluded entry
     UNROLL for (u32 i = 0; i < VECTOR; i++) {
-        Real logit = real_product(values[i], scale);
-        if (args.flags & FLAG_SOFTCAP) logit = real_product(cap, real_tanh(logit / cap));
-        logit += masks[i];
-        if (args.slopes.dtype != DTYPE_NONE) {
-            const i64 distance = row.position - (i64)(first + i);
-            logit -= real_product(row.slope, (Real)(distance < 0 ? -distance : distance));
-        }
-        values[i] = values[i] == excluded || masks[i] == excluded ? excluded : logit;
+        if (values[i] == excluded) dropped |= 1u << i;
+        values[i] = real_product(values[i], scale);
     }
+    if (args.flags & FLAG_SOFTCAP) {
+        UNROLL for (u32 i = 0; i < VECTOR; i++) values[i] = real_product(cap, real_tanh(values[i] / cap));
+    }
+    if (args.mask.dtype != DTYPE_NONE) {
+        Real masks[VECTOR];
+        if ((args.flags & FLAG_WIDE_MASK) && first + VECTOR <= row.limit) {
+            unpack(load16(row.mask + (row.mask_start + first) * sizeof(Element)), masks);
+        } else {
+            UNROLL for (u32 i = 0; i < VECTOR; i++) {
+                masks[i] = dropped & 1u << i ? 0 : load_real(row.mask, args.mask.dtype, row.mask_start + (first + i) * args.mask.step);
+            }
+        }
+        UNROLL for (u32 i = 0; i < VECTOR; i++) {
+            values[i] += masks[i];
+            if (masks[i] == excluded) dropped |= 1u << i;
+        }
+    }
+    if (args.slopes.dtype != DTYPE_NONE) {
+        UNROLL for (u32 i = 0; i < VECTOR; i++) {
+            const i64 distance = row.position - (i64)(first + i);
+            values[i] -= real_product(row.slope, (Real)(distance < 0 ? -distance : distance));
+        }
+    }
+    UNROLL for (u32 i = 0; i < VECTOR; i++) values[i] = dropped & 1u << i ? excluded : values[i];
 }
 
 // An excluded entry gives -inf, and a NaN gives +inf, which it is to behave like.

@@ -4,11 +4,12 @@
 //! their arguments by value, and frees. Nothing waits or copies, so a call can be captured in a graph.
 
 use std::ffi::c_void;
+use std::ptr::null_mut;
 
 use candle_core::cuda::cudarc::driver::sys::{
-    CUdevice_attribute, CUdeviceptr, CUfunction_attribute,
+    self, CUdevice_attribute, CUdeviceptr, CUfunction_attribute,
 };
-use candle_core::cuda::cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop, result};
+use candle_core::cuda::cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
 use candle_core::cuda::{CudaDevice, CudaStorage, CudaStorageSlice, WrapErr};
 use candle_core::{DType, Result, bail};
 
@@ -90,13 +91,14 @@ fn target(op: &str, stream: &CudaStream) -> Result<Target> {
              {major}{minor}; build with CUDA_COMPUTE_CAP={major}{minor}"
         )
     }
-    Ok(Target {
+    Target {
         compute_capability: BUILT_FOR,
         multiprocessors: context.attribute(MULTIPROCESSORS).w()? as u32,
         max_shared_bytes: context.attribute(SHARED_BYTES).w()? as u32,
-        plain: Target::plain_is_asked_for()?,
+        hopper: BUILT_FOR == 90 && (major, minor) == (9, 0),
         ..Target::H100
-    })
+    }
+    .as_asked()
 }
 
 fn allocate(device: &CudaDevice, dtype: DType, len: usize) -> Result<CudaStorage> {
@@ -180,19 +182,32 @@ fn enqueue(
     parameters.extend(
         addresses.iter().map(|address| std::ptr::from_ref(address).cast::<c_void>().cast_mut()),
     );
+    let mut cluster = sys::CUlaunchAttribute {
+        id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+        pad: [0; 4],
+        value: sys::CUlaunchAttributeValue { pad: [0; 64] },
+    };
+    (cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z) =
+        (1, launch.kernel.cluster, 1);
     let [x, y, z] = launch.grid.map(|blocks| blocks as u32);
+    let config = sys::CUlaunchConfig {
+        gridDimX: x,
+        gridDimY: y,
+        gridDimZ: z,
+        blockDimX: launch.threads,
+        blockDimY: 1,
+        blockDimZ: 1,
+        sharedMemBytes: launch.shared_bytes,
+        hStream: stream.cu_stream(),
+        attrs: &mut cluster,
+        numAttrs: (launch.kernel.cluster > 1).into(),
+    };
     // SAFETY: the context is current. The parameters are the kernel's, as the emulator checks for
-    // each launch, and the driver copies them before it returns. A plan keeps a kernel within its
-    // buffers, which are freed only in stream order.
+    // each launch, and the driver copies them and the attribute before it returns. A plan keeps a
+    // kernel within its buffers, which are freed only in stream order.
     unsafe {
-        result::launch_kernel(
-            function.cu_function(),
-            (x, y, z),
-            (launch.threads, 1, 1),
-            launch.shared_bytes,
-            stream.cu_stream(),
-            &mut parameters,
-        )
+        sys::cuLaunchKernelEx(&config, function.cu_function(), parameters.as_mut_ptr(), null_mut())
     }
+    .result()
     .w()
 }

@@ -99,6 +99,28 @@ pub static MMA: Family = Family {
     dialects: &[Dialect::Cuda],
 };
 
+/// Tiles on Hopper's warpgroup instructions, for each format but F32, in `Format`'s order.
+pub static WGMMA: Family = Family {
+    name: "wgmma",
+    files: &[
+        DECODE,
+        OPERANDS,
+        TILE,
+        "cuda/instructions.h",
+        "cuda/mma_tile.h",
+        "cuda/wgmma/instructions.h",
+        "cuda/wgmma/rings.h",
+        "cuda/wgmma/fetch.h",
+        "cuda/wgmma/multiply.h",
+        "cuda/wgmma/tile.h",
+    ],
+    variants: &[
+        "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2K", "Q3K", "Q4K", "Q5K", "Q6K",
+        "IQ4NL", "IQ4XS", "MXFP4",
+    ],
+    dialects: &[Dialect::Cuda],
+};
+
 /// Tiles on simdgroup matrices.
 pub static SIMDGROUP: Family = Family {
     name: "simdgroup",
@@ -145,6 +167,7 @@ pub static FAMILIES: &[&Family] = &[
     &MATVEC,
     &TILES,
     &MMA,
+    &WGMMA,
     &SIMDGROUP,
     &GRADIENT,
     &SOFTMAX_GRADIENT,
@@ -152,6 +175,11 @@ pub static FAMILIES: &[&Family] = &[
 ];
 
 impl Family {
+    /// Whether it is compiled for `compute_90a`, which runs on compute capability 9.0 alone.
+    pub fn is_for_hopper(&self) -> bool {
+        *self == WGMMA
+    }
+
     /// Names one variant, uniquely among all families.
     pub fn unit(&self, variant: &str) -> String {
         format!("{}_{variant}", self.name)

@@ -29,9 +29,9 @@ pub(crate) fn run(
     let device = main.device();
     let target = Target {
         max_shared_bytes: device.metal_device().as_ref().maxThreadgroupMemoryLength() as u32,
-        plain: Target::plain_is_asked_for()?,
         ..Target::APPLE
-    };
+    }
+    .as_asked()?;
     let plan = Plan::new(op, spec, &target)?;
 
     // All that can fail comes before the first dispatch, and before the encoder's lock is taken.

@@ -67,7 +67,7 @@ fn product(target: Target, format: Format) -> Result<()> {
     let ids = (0..3 * TOKENS).map(|_| rng.random_range(0..4u32)).collect();
     let ids = Tensor::from_vec(ids, (TOKENS, 3), &Device::Cpu)?;
     // Float tiles keep only the grouping, so only tiny budgets split them.
-    let budgets = if target == Target::H100 { [1, 2000] } else { [1, 100] };
+    let budgets = if target.compute_capability >= 80 { [1, 2000] } else { [1, 100] };
     compare(target, budgets, || mul_mat_id(&weights, &xs, &ids))
 }
 
@@ -101,7 +101,12 @@ fn layer(target: Target, format: Format) -> Result<()> {
 
 pub fn trials() -> Vec<Trial> {
     let mut trials = Vec::new();
-    for (name, target) in [("h100", Target::H100), ("t4", Target::T4), ("apple", Target::APPLE)] {
+    for (name, target) in [
+        ("h100", Target::H100),
+        ("a100", Target::A100),
+        ("t4", Target::T4),
+        ("apple", Target::APPLE),
+    ] {
         for format in [Format::F16, Format::BF16, Format::Q4_1] {
             let name = |op| format!("chunks::{name}::{op}_{format}");
             trials.push(crate::emulated(name("mul_mat_id"), move || product(target, format)));

@@ -34,7 +34,7 @@ fn agree(got: &Tensor, expected: &Tensor, bound: f64) -> Result<()> {
 
 /// Against the CPU backend, which the table checks. Rows fit the stash wholly or in part.
 fn softmax_sweeps(target: Target) -> Result<()> {
-    let target = Target { multiprocessors: 2, ..target };
+    let target = Target { multiprocessors: 2, hopper: false, ..target };
     for (dims, dim, dtype, kernel) in [
         ([3, 17_001], 1, DType::F32, "softmax_sweep"),
         ([2, 70_000], 1, DType::F32, "softmax_sweep"),
@@ -66,7 +66,8 @@ fn softmax_sweeps(target: Target) -> Result<()> {
 
 /// The bare kernels give the bits of the general ones, which rows that start off 16 bytes get.
 fn bare_softmax(target: Target) -> Result<()> {
-    for (len, kernel) in [(104, "softmax_warp"), (5000, "softmax_block")] {
+    let long = if target.hopper { "softmax_cluster" } else { "softmax_block" };
+    for (len, kernel) in [(104, "softmax_warp"), (5000, "softmax_block"), (16_376, long)] {
         for (dtype, bound) in [(DType::F32, 2e-5), (DType::BF16, 4e-3)] {
             let shifted = random(&[3, len + 1], 4)?.to_dtype(dtype)?.narrow(1, 1, len)?;
             let mut results = Vec::new();

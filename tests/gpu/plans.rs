@@ -12,7 +12,7 @@ use candle_moe_ops::hooks::{Executor, with_executor};
 use candle_moe_ops::{GroupScore, Router, softmax};
 use libtest_mimic::Trial;
 
-const TARGETS: [Target; 3] = [Target::H100, Target::T4, Target::APPLE];
+const TARGETS: [Target; 4] = [Target::H100, Target::A100, Target::T4, Target::APPLE];
 
 struct Recorder(Target, RefCell<Option<Plan>>);
 
@@ -74,26 +74,30 @@ fn softmax_plan(target: Target, dims: &[usize], dim: usize, dtype: DType) -> Res
 
 fn softmax_kernel_follows_the_row() -> Result<()> {
     let split = &["softmax_partial", "softmax_finish"][..];
-    for (dims, dim, expected) in [
-        ([1 << 20, 128], 1, &["softmax_warp"][..]),
-        ([1 << 15, 4096], 1, &["softmax_block"]),
-        ([4096, 16_384], 1, &["softmax_block"]),
-        ([1024, 131_072], 1, &["softmax_sweep"]),
-        ([1, 32_768], 1, &["softmax_sweep"]),
-        ([1, 131_072], 1, split),
-        ([512, 1 << 16], 0, &["softmax_block"]),
-        ([1024, 1 << 16], 0, &["softmax_sweep"]),
-        ([1 << 20, 64], 0, split),
+    let (block, cluster) = (&["softmax_block"][..], &["softmax_cluster"][..]);
+    for (dims, dim, on_a100, on_h100) in [
+        ([1 << 20, 128], 1, &["softmax_warp"][..], &["softmax_warp"][..]),
+        ([1 << 15, 4096], 1, block, block),
+        ([4096, 16_384], 1, block, cluster),
+        ([1024, 131_072], 1, &["softmax_sweep"], cluster),
+        ([1024, 151_936], 1, &["softmax_sweep"], &["softmax_sweep"]),
+        ([1, 32_768], 1, &["softmax_sweep"], cluster),
+        ([1, 151_936], 1, split, split),
+        ([512, 1 << 16], 0, block, block),
+        ([1024, 1 << 16], 0, &["softmax_sweep"], &["softmax_sweep"]),
+        ([1 << 20, 64], 0, split, split),
     ] {
-        let plan = softmax_plan(Target::H100, &dims, dim, BF16)?;
-        ensure!(names(&plan) == expected, "{dims:?} along {dim} runs {:?}", names(&plan));
+        for (target, expected) in [(Target::A100, on_a100), (Target::H100, on_h100)] {
+            let plan = softmax_plan(target, &dims, dim, BF16)?;
+            ensure!(names(&plan) == expected, "{dims:?} along {dim} runs {:?}", names(&plan));
+        }
     }
     Ok(())
 }
 
 fn softmax_keeps_a_row_on_chip() -> Result<()> {
-    let plan = softmax_plan(Target::H100, &[1024, 100_000], 1, BF16)?;
-    ensure!(plan.launches.len() == 1 && plan.launches[0].shared_bytes >= 200_000);
+    let plan = softmax_plan(Target::A100, &[1024, 80_000], 1, BF16)?;
+    ensure!(plan.launches.len() == 1 && plan.launches[0].shared_bytes >= 160_000);
     let plan = softmax_plan(Target::H100, &[1500, 4096], 0, F32)?;
     ensure!(plan.launches.len() == 1 && plan.launches[0].shared_bytes >= 32 * 1500 * 4);
     Ok(())
@@ -108,11 +112,15 @@ fn softmax_fills_the_gpu_from_one_long_row() -> Result<()> {
 /// 256 MB in rows of each length, and the router's 4,096 tokens.
 fn benchmarked_shapes_take_one_full_launch() -> Result<()> {
     let grids = |plan: Plan| Vec::from_iter(plan.launches.iter().map(|launch| launch.grid));
-    for (len, blocks) in
-        [(128, 1 << 15), (1024, 1 << 16), (8192, 8192), (32_768, 2048), (131_072, 512)]
-    {
+    for (len, blocks, parts) in [
+        (128, 1 << 15, 1),
+        (1024, 1 << 16, 1),
+        (8192, 8192, 1),
+        (32_768, 2048, 4),
+        (131_072, 512, 8),
+    ] {
         let got = grids(softmax_plan(Target::H100, &[(64 << 20) / len, len], 1, F32)?);
-        ensure!(got == [[blocks, 1, 1]], "rows of {len} get {got:?}");
+        ensure!(got == [[blocks, parts, 1]], "rows of {len} get {got:?}");
     }
     let logits = phantom(&[4096, 128], F32)?;
     ensure!(grids(plan_of(Target::H100, || Router::top_k(8).route(&logits))?) == [[1024, 1, 1]]);

@@ -32,8 +32,12 @@ pub enum Needs {
     Speed,
 }
 
-const EMULATED: [(&str, Target); 2] =
-    [("cuda_emulated", Target::H100), ("metal_emulated", Target::APPLE)];
+/// With three multiprocessors, each of Hopper's blocks works through several jobs.
+const EMULATED: [(&str, Target); 3] = [
+    ("cuda_emulated", Target::A100),
+    ("hopper_emulated", Target { multiprocessors: 3, ..Target::H100 }),
+    ("metal_emulated", Target::APPLE),
+];
 
 pub fn all() -> Vec<Backend> {
     let gpu = Backend {
@@ -67,8 +71,8 @@ pub fn all() -> Vec<Backend> {
         scope: |name, body| {
             let (_, target) =
                 EMULATED.into_iter().find(|entry| entry.0 == name).expect("it is listed");
-            let plain = Target::plain_is_asked_for().expect("the choice of kernels is valid");
-            crate::emulator::Emulator::new(Target { plain, ..target }).scoped(body);
+            let target = target.as_asked().expect("the choice of kernels is valid");
+            crate::emulator::Emulator::new(target).scoped(body);
         },
         ..gpu.clone()
     }));

@@ -5,7 +5,7 @@ FN void store_eight(DEVICE u8* out, u32 dtype, u64 start, u32 column, u32 len, F
     UNROLL for (u32 h = 0; h < 2; h++) {
         Floats<4> four;
         UNROLL for (u32 i = 0; i < 4; i++) four.at[i] = values.at[4 * h + i] * factor;
-        if (column + 4 * h < len) store_four(out, dtype, start + column + 4 * h, four, len - column - 4 * h);
+        if (column + 4 * h < len) store_adjacent(out, dtype, start + column + 4 * h, four, len - column - 4 * h);
     }
 }
 

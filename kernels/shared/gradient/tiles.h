@@ -62,7 +62,7 @@ FN void store_sums(Thread t, DEVICE u8* out, u32 dtype, u64 start, u32 first, u3
         const u32 column = first + TILE_COLUMNS / 2 * h + 4 * (t.index % 16);
         Floats<4> values;
         UNROLL for (int i = 0; i < 4; i++) values.at[i] = sums[h].at[i] * scale;
-        if (column < len) store_four(out, dtype, start + column, values, len - column);
+        if (column < len) store_adjacent(out, dtype, start + column, values, len - column);
     }
 }
 

@@ -23,7 +23,7 @@ template <int R, int W> struct Group {
 };
 
 // Whether a block is eight groups, and not one.
-FN bool has_long_blocks(u32 format) { return (format >= Q2K && format <= Q6K) || format == IQ4XS; }
+FN constexpr bool has_long_blocks(u32 format) { return (format >= Q2K && format <= Q6K) || format == IQ4XS; }
 
 // Whether the two halves of a group can differ in scale.
 FN bool has_split_scales(u32 format) { return format == Q2K || format == Q3K || format == Q6K; }

@@ -3,7 +3,8 @@
 // Grid: a block for each expert, and one more for the pairs whose id is out of range.
 struct GroupArgs {
     Picks picks;
-    u32 pairs, height, tiles, unused;
+    u32 pairs, height, tiles;
+    u32 even;  // an expert's tiles are of like size, in runs of 16, and not full but for the last
 };
 
 // The experts of pairs `first..first + 4`, or ~0 past the last pair.
@@ -85,9 +86,11 @@ KERNEL(group_pairs, 512, 2, GroupArgs, IN(1, u8, ids), OUT(2, u32, groups)) {
     }
     if (mine > 0) take_census<true>(args, t, ids, groups + 4 * u64(args.tiles) + start + place);
     const u32 first = start / args.height, owned = (start + count) / args.height - first + 1;
+    const u32 needed = greater((count + args.height - 1) / args.height, 1u);
+    const u32 size = args.even ? ((count + needed - 1) / needed + 15) / 16 * 16 : args.height;
     for (u32 tile = t.index; tile < owned; tile += t.threads) {
-        const u32 done = lesser(tile * args.height, count);
-        const Words<4> entry = {{expert, start + done, lesser(count - done, args.height), 0}};
+        const u32 done = lesser(tile * size, count);
+        const Words<4> entry = {{expert, start + done, lesser(count - done, size), 0}};
         ((DEVICE Words<4>*)groups)[first + expert + tile] = entry;
     }
 }

@@ -162,22 +162,22 @@ FN DenseBlock<R> load_dense(CONSTANT DeviceMatrices& m, MatrixData data, u32 exp
     return block;
 }
 
-// The first `count` of four values, or all of them, from element `index` on.
-FN void store_four(DEVICE u8* buffer, u32 dtype, u64 index, Floats<4> values, u32 count) {
-    if (index % 4 != 0 || count < 4) {
-        UNROLL for (int i = 0; i < 4; i++) {
+// The first `count` of two or four values, or all of them, from element `index` on.
+template <int N> FN void store_adjacent(DEVICE u8* buffer, u32 dtype, u64 index, Floats<N> values, u32 count) {
+    if (index % N != 0 || count < N) {
+        UNROLL for (int i = 0; i < N; i++) {
             if (u32(i) < count) store_float(buffer, dtype, index + i, values.at[i]);
         }
     } else if (dtype == DTYPE_F32) {
-        Words<4> words;
-        UNROLL for (int i = 0; i < 4; i++) words.at[i] = float_to_bits(values.at[i]);
-        *(DEVICE Words<4>*)(buffer + 4 * index) = words;
+        Words<N> words;
+        UNROLL for (int i = 0; i < N; i++) words.at[i] = float_to_bits(values.at[i]);
+        *(DEVICE Words<N>*)(buffer + 4 * index) = words;
     } else {
-        Words<2> words;
-        UNROLL for (int i = 0; i < 4; i += 2) {
+        Words<N / 2> words;
+        UNROLL for (int i = 0; i < N; i += 2) {
             words.at[i / 2] = dtype == DTYPE_F16 ? pack_f16(values.at[i], values.at[i + 1]) : pack_bf16(values.at[i], values.at[i + 1]);
         }
-        *(DEVICE Words<2>*)(buffer + 2 * index) = words;
+        *(DEVICE Words<N / 2>*)(buffer + 2 * index) = words;
     }
 }
 

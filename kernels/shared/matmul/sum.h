@@ -42,5 +42,5 @@ KERNEL(sum_slots, 256, 4, SumArgs, IN(1, u32, products), IN(2, u8, ids), IN(3, u
             UNROLL for (int i = 0; i < 4; i++) sums.at[i] = fma32(weight, bits_to_float(loaded[v].at[i]), sums.at[i]);
         }
     }
-    store_four(out, args.out_dtype, (args.picks.first_token + token) * args.width + column, sums, count);
+    store_adjacent(out, args.out_dtype, (args.picks.first_token + token) * args.width + column, sums, count);
 }

@@ -115,7 +115,7 @@ template <int WIDTH> FN void finish_tile(CONSTANT TileArgs& args, Thread t, Tile
             }
             values.at[i] = activate(pass, gate, up);
         }
-        store_four(out, pass.out_dtype, place, values, count);
+        store_adjacent(out, pass.out_dtype, place, values, count);
     }
 }
 

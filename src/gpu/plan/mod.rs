@@ -66,12 +66,14 @@ pub struct Kernel {
     pub variant: &'static str,
     /// The name given to `KERNEL`.
     pub name: String,
+    /// The blocks in a cluster, which lies along the grid's y. 1 for a kernel that has no clusters.
+    pub cluster: u32,
 }
 
 impl Kernel {
     /// The kernel `name` in one variant of `family`.
     pub fn new(family: &'static Family, variant: &'static str, name: impl Into<String>) -> Self {
-        Self { family, variant, name: name.into() }
+        Self { family, variant, name: name.into(), cluster: 1 }
     }
 }
 
@@ -142,6 +144,8 @@ impl Plan {
                 && (WARP..=Target::MAX_THREADS).contains(threads)
                 && threads.is_multiple_of(WARP)
                 && *shared_bytes <= target.max_shared_bytes
+                && (1..=Target::MAX_CLUSTER).contains(&kernel.cluster)
+                && grid[1].is_multiple_of(kernel.cluster as usize)
                 && bindings.len() <= Target::MAX_BINDINGS;
             if !fits {
                 bail!(

@@ -36,7 +36,7 @@ const VECTORS_IN_FLIGHT: usize = 4;
 const WARP_KERNEL_THREADS: usize = 128;
 /// The largest block that holds its entries in registers.
 const MOST_HOLDERS: usize = 512;
-/// The block of a split row, and of 32 columns.
+/// The block of a split row, of 32 columns, and in a cluster that can have more.
 const PART_THREADS: usize = 256;
 /// A thread's running sum gains a rounding error with each vector, so no thread gets more.
 const MOST_VECTORS_IN_A_SWEEP: usize = 64;
@@ -77,9 +77,17 @@ impl Teams {
         if columns && holders * warp <= MOST_HOLDERS {
             return Self { columns, ..whole("softmax_block", holders, holders * warp) };
         }
-        if !columns && holders <= MOST_HOLDERS {
-            let threads = holders.next_multiple_of(warp);
-            return whole("softmax_block", threads, threads);
+        // Small blocks take turns on a multiprocessor, so that one reads while another writes.
+        let most_blocks = if target.hopper && spec.xs.dtype != DType::F64 {
+            Target::MAX_CLUSTER as usize
+        } else {
+            1
+        };
+        if !columns && holders <= most_blocks * MOST_HOLDERS {
+            let blocks = holders.div_ceil(PART_THREADS).min(most_blocks);
+            let threads = holders.div_ceil(blocks).next_multiple_of(warp);
+            let kernel = if threads * held < vectors { "softmax_cluster" } else { "softmax_block" };
+            return Self { part: vectors.min(threads * held), ..whole(kernel, threads, threads) };
         }
 
         if columns && columns_fit(vectors, target) {
@@ -169,6 +177,7 @@ pub(super) fn plan(spec: &SoftmaxSpec, target: &Target) -> Result<Plan> {
     let parts = vectors.div_ceil(part);
     let slot_bytes = match kernel {
         "softmax_warp" => 0,
+        "softmax_cluster" => 2 * real_bytes * parts * threads / WARP as usize,
         _ => 2 * real_bytes * if columns { threads } else { WARP as usize },
     };
     let stashed = match kernel {
@@ -200,8 +209,9 @@ pub(super) fn plan(spec: &SoftmaxSpec, target: &Target) -> Result<Plan> {
         stashed: stashed as u32,
     });
     let inputs = [Some(&spec.xs), spec.mask.as_ref(), spec.slopes.as_ref(), spec.sinks.as_ref()];
+    let cluster = if kernel == "softmax_cluster" { parts as u32 } else { 1 };
     let launch = |name: &str, last: &[Binding]| Launch {
-        kernel: Kernel::new(family, dtype.as_str(), name),
+        kernel: Kernel { cluster, ..Kernel::new(family, dtype.as_str(), name) },
         grid: [spec.rows.div_ceil(threads / team), parts, 1],
         threads: threads as u32,
         shared_bytes: (slot_bytes + stashed * (threads / team) * VECTOR_BYTES) as u32,

@@ -22,6 +22,9 @@ pub struct Target {
     pub max_shared_bytes: u32,
     /// Larger batches run in chunks, each with about this much scratch memory.
     pub max_scratch_bytes: usize,
+    /// A GPU of compute capability 9.0, with kernels built for it. It gets warpgroup products and
+    /// clusters.
+    pub hopper: bool,
     /// Prefer plain kernels to tuned ones.
     pub plain: bool,
 }
@@ -34,13 +37,23 @@ impl Target {
         multiprocessors: 132,
         max_shared_bytes: 227 << 10,
         max_scratch_bytes: 512 << 20,
+        hopper: true,
         plain: false,
+    };
+    /// An NVIDIA A100, of the first generation with the tensor-core tiles.
+    pub const A100: Self = Self {
+        compute_capability: 80,
+        multiprocessors: 108,
+        max_shared_bytes: 163 << 10,
+        hopper: false,
+        ..Self::H100
     };
     /// An NVIDIA T4, of the oldest generation that the kernels support.
     pub const T4: Self = Self {
         compute_capability: 75,
         multiprocessors: 40,
         max_shared_bytes: 64 << 10,
+        hopper: false,
         ..Self::H100
     };
     /// Any Apple GPU. Metal does not tell its number of cores.
@@ -50,6 +63,7 @@ impl Target {
         multiprocessors: 32,
         max_shared_bytes: 32 << 10,
         max_scratch_bytes: 256 << 20,
+        hopper: false,
         plain: false,
     };
 
@@ -57,21 +71,25 @@ impl Target {
     pub const MAX_THREADS: u32 = 1024;
     /// The most blocks along each axis of a grid: CUDA's limits, kept on Metal too.
     pub const MAX_GRID: [usize; 3] = [i32::MAX as usize, 65_535, 65_535];
+    /// The most blocks in a cluster.
+    pub const MAX_CLUSTER: u32 = 8;
     /// Metal's 31 buffer slots, less one for the arguments.
     pub const MAX_BINDINGS: usize = 30;
 
-    /// Reads `CANDLE_MOE_GPU_KERNELS`, once in a process.
+    /// The same without the kernels that `CANDLE_MOE_GPU_KERNELS` rules out. That is read once in a
+    /// process.
     ///
     /// # Errors
-    /// If it is neither `tuned` nor `plain`.
-    pub fn plain_is_asked_for() -> Result<bool> {
+    /// If it is not `tuned`, `sm80` or `plain`.
+    pub fn as_asked(self) -> Result<Self> {
         const NAME: &str = "CANDLE_MOE_GPU_KERNELS";
         static CHOICE: LazyLock<String> =
             LazyLock::new(|| env::var_os(NAME).unwrap_or_default().to_string_lossy().into_owned());
         match CHOICE.as_str() {
-            "" | "tuned" => Ok(false),
-            "plain" => Ok(true),
-            other => bail!("expected {NAME} to be tuned or plain, got {other:?}"),
+            "" | "tuned" => Ok(self),
+            "sm80" => Ok(Self { hopper: false, ..self }),
+            "plain" => Ok(Self { hopper: false, plain: true, ..self }),
+            other => bail!("expected {NAME} to be tuned, sm80 or plain, got {other:?}"),
         }
     }
 }

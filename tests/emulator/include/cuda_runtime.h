@@ -43,6 +43,14 @@ template <class T> inline T __shfl_sync(unsigned mask, T value, unsigned lane) {
 template <class T> inline T __shfl_xor_sync(unsigned mask, T value, unsigned flip) {
     return __shfl_sync(mask, value, emu_lane() ^ flip);
 }
+inline unsigned __ballot_sync(unsigned mask, bool vote) {
+    emu_whole_warp(mask);
+    const bool* votes = (const bool*)emu_gather(&vote, 1);
+    unsigned bits = 0;
+    for (unsigned lane = 0; lane < 32; lane++) bits |= unsigned(votes[lane]) << lane;
+    return bits;
+}
+inline unsigned __popc(unsigned bits) { return __builtin_popcount(bits); }
 #if __CUDA_ARCH__ >= 800
 inline unsigned __reduce_max_sync(unsigned mask, unsigned value) { return emu_whole_warp(mask), emu::largest(value); }
 #endif

@@ -23,6 +23,15 @@ unsigned emu_lane();
 __attribute__((noreturn)) void emu_fail(EMU_TEXT char* why);
 
 void emu_barrier();
+void emu_cluster_barrier();
+
+// Lets the block's other warps run, for a warp that waits on shared memory. Whoever changes what
+// such a warp may wait for calls `emu_progress`; without that, waiting is a deadlock.
+void emu_yield();
+void emu_progress();
+
+// Where `bytes` of shared memory at `place` are in the cluster's block `rank`.
+EMU_PRIVATE void* emu_in_block(unsigned rank, EMU_PRIVATE void* place, unsigned bytes);
 
 // Every lane of the warp deposits up to 256 bytes, and gets all 32 deposits, lane 0's first. They
 // last until the lane's next exchange or barrier.

@@ -52,7 +52,7 @@ fn stages_wrap_around(backend: &Backend, format: Format) -> Result<()> {
 fn full_and_partial_tiles(backend: &Backend, format: Format) -> Result<()> {
     let (mut random, k) = (Random::new(2), block_len(format).max(96));
     let weights = random.weights(format, (5, 130, k))?.scaled(&mut random)?.biased(&mut random)?;
-    for height in [16, 32, 64, 128] {
+    for height in [16, 32, 64, 96, 128, 144] {
         let counts = [3, height - 1, 0, 2 * height, 1, height + 1];
         let sorted: Vec<_> =
             (-1..).zip(counts).flat_map(|(id, count)| vec![f64::from(id); count]).collect();

@@ -49,14 +49,29 @@ pub(super) fn suits(tokens: usize, slots: usize, hidden: usize, target: &Target)
         && tokens * hidden * size_of::<f32>() <= target.max_scratch_bytes
 }
 
-pub(super) fn mul_mat_id(plan: &mut Plan, spec: &MulMatIdSpec, out: Buffer) -> Result<()> {
+pub(super) fn mul_mat_id(
+    plan: &mut Plan,
+    spec: &MulMatIdSpec,
+    out: Buffer,
+    target: &Target,
+) -> Result<()> {
     let sink = Sink { buffer: out, dtype: spec.out_dtype, offset: 0, stride: spec.weights.n };
     let xs = Source::operand(&spec.xs, 0, spec.inputs);
-    plan.push(multiply(&[(Product::linear(&spec.weights), sink)], Route::of_product(spec), &xs)?);
+    plan.push(multiply(
+        &[(Product::linear(&spec.weights), sink)],
+        Route::of_product(spec),
+        &xs,
+        target,
+    )?);
     Ok(())
 }
 
-pub(super) fn experts(plan: &mut Plan, spec: &ExpertsSpec, out: Buffer) -> Result<()> {
+pub(super) fn experts(
+    plan: &mut Plan,
+    spec: &ExpertsSpec,
+    out: Buffer,
+    target: &Target,
+) -> Result<()> {
     let stride = |width: usize| width.next_multiple_of(4);
     let floats: usize = mlps(spec).map(|(mlp, slots)| slots * stride(mlp.up.n)).sum();
     let buffer = plan.scratch(spec.tokens * floats * size_of::<f32>());
@@ -67,7 +82,7 @@ pub(super) fn experts(plan: &mut Plan, spec: &ExpertsSpec, out: Buffer) -> Resul
         products.push((Product::hidden(mlp), sink));
     }
     let [inward, outward] = Route::of_experts(spec);
-    plan.push(multiply(&products, inward, &Source::operand(&spec.xs, 0, 1))?);
+    plan.push(multiply(&products, inward, &Source::operand(&spec.xs, 0, 1), target)?);
     let hidden: Vec<_> = products.iter().map(|product| product.1).collect();
     plan.push(multiply_and_sum(spec, outward, &hidden, out)?);
     Ok(())
@@ -100,7 +115,12 @@ fn launch(name: &str, grid: [usize; 2], warps: usize, team: usize, args: Args) -
 }
 
 /// The routed product and, if there is a second, the shared one, both to one buffer.
-fn multiply(products: &[(Product, Sink)], route: Route, xs: &Source) -> Result<Launch> {
+fn multiply(
+    products: &[(Product, Sink)],
+    route: Route,
+    xs: &Source,
+    target: &Target,
+) -> Result<Launch> {
     let parts = [0, 1].map(|set| products.get(set).map_or([None; 2], |product| product.0.parts()));
     let matrices = || parts.iter().flatten().flatten().copied();
     let (name, team) =
@@ -110,9 +130,11 @@ fn multiply(products: &[(Product, Sink)], route: Route, xs: &Source) -> Result<L
         None => Pass::zeroed(),
     });
     let halves = if parts.iter().any(|[_, up]| up.is_some()) { 2 } else { 1 };
-    let warps =
-        halves * warps(matrices().map(pieces).fold(0, usize::max), team, MAX_WARPS / halves);
     let blocks = route.slots * passes[0].row_blocks as usize + passes[1].row_blocks as usize;
+    // Blocks that would run in two waves are faster at half the size.
+    let crowded = blocks * route.tokens > 2 * target.multiprocessors as usize;
+    let most = if crowded { MAX_WARPS / 2 } else { MAX_WARPS };
+    let warps = halves * warps(matrices().map(pieces).fold(0, usize::max), team, most / halves);
 
     let mut bindings = vec![
         Binding::Read(xs.buffer),

@@ -7,6 +7,7 @@ mod operands;
 mod tests;
 mod tiled;
 mod tiles;
+mod wgmma;
 
 use candle_core::{Result, bail};
 
@@ -25,7 +26,7 @@ pub(super) fn mul_mat_id(spec: &MulMatIdSpec, target: &Target) -> Result<Plan> {
     }
     check_sizes(spec.slots, [&spec.weights])?;
     if matvec::suits(spec.tokens, spec.slots, 0, target) {
-        matvec::mul_mat_id(&mut plan, spec, out)?;
+        matvec::mul_mat_id(&mut plan, spec, out, target)?;
     } else {
         tiled::mul_mat_id(&mut plan, spec, out, target)?;
     }
@@ -42,7 +43,7 @@ pub(super) fn experts(spec: &ExpertsSpec, target: &Target) -> Result<Plan> {
     check_sizes(spec.slots, mlps(spec).map(|(mlp, _)| &mlp.up))?;
     let hidden = mlps(spec).map(|(mlp, slots)| slots * mlp.up.n).sum();
     if matvec::suits(spec.tokens, spec.slots, hidden, target) {
-        matvec::experts(&mut plan, spec, out)?;
+        matvec::experts(&mut plan, spec, out, target)?;
     } else {
         tiled::experts(&mut plan, spec, out, target)?;
     }

@@ -13,8 +13,8 @@ const WIDTH: usize = 768;
 
 /// Of the cards with tensor-core tiles, those with the least shared memory.
 const RTX_3090: Target =
-    Target { compute_capability: 86, max_shared_bytes: 99 << 10, ..Target::H100 };
-const TARGETS: [Target; 4] = [Target::H100, RTX_3090, Target::T4, Target::APPLE];
+    Target { compute_capability: 86, max_shared_bytes: 99 << 10, ..Target::A100 };
+const TARGETS: [Target; 5] = [Target::H100, Target::A100, RTX_3090, Target::T4, Target::APPLE];
 
 fn rows(dtype: DType, count: usize, len: usize) -> Rows {
     Rows { buffer: 0, dtype, offset: 0, axes: vec![(count, len)], step: 1 }
@@ -121,21 +121,39 @@ fn tuned_tiles_are_the_default() {
     let launches =
         |format, tokens, target| names(&plan_layer(layer(format, tokens), target)).join(" ");
     assert_eq!(
-        launches(Format::BF16, 4096, &Target::H100),
+        launches(Format::BF16, 4096, &Target::A100),
         "group_pairs tile_half_128 tile_half_128 sum_slots"
     );
     assert_eq!(
-        launches(Format::Q4K, 512, &Target::H100),
+        launches(Format::Q4K, 512, &Target::A100),
         "group_pairs prepare_int8 tile_int8_32 prepare_int8 tile_int8_32 sum_slots"
     );
     assert_eq!(
-        launches(Format::F16, 1024, &Target::H100),
+        launches(Format::F16, 1024, &Target::A100),
         "group_pairs prepare_half tile_half_64 prepare_half tile_half_64 sum_slots"
     );
     assert_eq!(
         launches(Format::Q4K, 512, &Target::APPLE),
         "group_pairs tile_simdgroup tile_simdgroup sum_slots"
     );
+}
+
+#[test]
+fn hopper_keeps_one_block_on_each_multiprocessor() {
+    for format in Format::all().filter(|&format| format != Format::F32) {
+        let plan = plan_layer(layer(format, 512), &Target::H100);
+        let expected = match format {
+            Format::F16 => "group_pairs prepare_half tile_wgmma prepare_half tile_wgmma sum_slots",
+            _ => "group_pairs tile_wgmma tile_wgmma sum_slots",
+        };
+        assert_eq!(names(&plan).join(" "), expected);
+        for launch in plan.launches.iter().filter(|launch| launch.kernel.name == "tile_wgmma") {
+            assert_eq!(
+                (launch.kernel.variant, launch.grid),
+                (&*format!("{format:?}"), [132, 1, 1])
+            );
+        }
+    }
 }
 
 #[test]
@@ -162,7 +180,7 @@ fn plain_tiles_serve_old_cards_exact_activations_and_those_who_ask() {
         }
         let exact = Matrices { exact: true, ..matrices(format, EXPERTS, WIDTH, HIDDEN) };
         assert_eq!(
-            names(&plan_product(product(exact, 512, SLOTS), &Target::H100).unwrap()),
+            names(&plan_product(product(exact, 512, SLOTS), &Target::A100).unwrap()),
             plain[..2]
         );
     }
@@ -181,18 +199,18 @@ fn tile_height_follows_the_tokens_that_an_expert_gets() {
         (Format::BF16, 1025, "tile_half_128"),
     ] {
         let spec = product(matrices(format, EXPERTS, WIDTH, HIDDEN), tokens, SLOTS);
-        assert_eq!(names(&plan_product(spec, &Target::H100).unwrap()).last(), Some(&tile));
+        assert_eq!(names(&plan_product(spec, &Target::A100).unwrap()).last(), Some(&tile));
     }
 }
 
 #[test]
 fn a_grid_covers_the_worst_ids_and_little_more() {
-    let plan = plan_layer(layer(Format::BF16, 4096), &Target::H100);
+    let plan = plan_layer(layer(Format::BF16, 4096), &Target::A100);
     let tiles = 4096 * SLOTS / 128 + EXPERTS + 1;
     let blocks: Vec<_> = plan.launches.iter().map(|launch| launch.grid[0]).collect();
     assert_eq!(blocks, [EXPERTS + 1, tiles * WIDTH / 64, tiles * HIDDEN / 128, 4096]);
 
-    let plan = plan_layer(layer(Format::Q4K, 512), &Target::H100);
+    let plan = plan_layer(layer(Format::Q4K, 512), &Target::A100);
     let tiles = 512 * SLOTS / 32 + EXPERTS + 1;
     let blocks = [2, 4].map(|launch| plan.launches[launch].grid[0]);
     assert_eq!(blocks, [tiles * WIDTH / 64, tiles * HIDDEN / 128]);

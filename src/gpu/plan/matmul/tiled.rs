@@ -5,9 +5,9 @@
 
 use candle_core::{DType, Result, bail};
 
-use super::mlps;
 use super::operands::{Gate, Inputs, Picks, Product, Route, Sink, Source, matrix_bindings};
 use super::tiles::{INT8_RECORD_BYTES, INT8_STEP, TileArgs, Tiles};
+use super::{mlps, wgmma};
 use crate::gpu::family::{MMA, TILES};
 use crate::gpu::plan::args::{DeviceRows, device_struct, dtype_code};
 use crate::gpu::plan::{Args, Binding, Buffer, Kernel, Launch, Plan, Target, WARP};
@@ -27,7 +27,7 @@ device_struct! {
         pairs: u32,
         height: u32,
         tiles: u32,
-        unused: u32,
+        even: u32,
     }
 }
 
@@ -158,7 +158,7 @@ pub(super) fn group_pairs(
             pairs: pairs as u32,
             height: height as u32,
             tiles: tiles as u32,
-            unused: 0,
+            even: (height == wgmma::HEIGHT).into(),
         }),
         bindings: vec![Binding::rows(ids), Binding::Write(groups)],
     })
@@ -206,7 +206,7 @@ impl Form {
     fn for_tiles(tiles: Tiles) -> Option<Self> {
         match tiles {
             Tiles::Plain | Tiles::Narrow | Tiles::Simdgroup => None,
-
+            Tiles::Wgmma(format) => Some(Self::Half(format.dtype().unwrap_or(DType::BF16))),
             Tiles::Half(dtype) => Some(Self::Half(dtype)),
             Tiles::Int8(_) => Some(Self::Int8),
         }
@@ -310,7 +310,7 @@ impl<'a> Chunk<'a> {
             tiles: tiles as u32,
             has_factors: xs.factor_offset.is_some().into(),
         };
-        let launch = kind.launch(args, tiles * pass.row_blocks as usize);
+        let launch = kind.launch(args, tiles * pass.row_blocks as usize, self.target);
         self.plan.push(Launch { bindings, ..launch });
         Ok(())
     }

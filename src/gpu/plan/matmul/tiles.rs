@@ -3,6 +3,7 @@
 use candle_core::DType;
 
 use super::operands::{Inputs, Pass, Picks, is_aligned};
+use super::wgmma;
 use crate::format::Format;
 use crate::gpu::family::{Dialect, MMA, SIMDGROUP, TILES};
 use crate::gpu::plan::args::device_struct;
@@ -13,7 +14,7 @@ use crate::spec::{Matrices, MulMatIdSpec};
 pub(super) const INT8_STEP: usize = 256;
 pub(super) const INT8_RECORD_BYTES: usize = 384;
 /// The size of a `TilePair`.
-const PAIR_BYTES: usize = 16;
+pub(super) const PAIR_BYTES: usize = 16;
 /// What every card from sm_80 on allows a block. Two such blocks fit an H100's multiprocessor.
 const MAX_SHARED_BYTES: usize = 99 << 10;
 
@@ -42,6 +43,8 @@ pub(super) enum Tiles {
     Half(DType),
     /// Tensor cores on this format's codes and 8-bit activations.
     Int8(Format),
+    /// Hopper's warpgroup products. Quantised weights are decoded to BF16 on the way.
+    Wgmma(Format),
 }
 
 impl Tiles {
@@ -52,6 +55,7 @@ impl Tiles {
             _ if target.dialect == Dialect::Metal => Self::Simdgroup,
             _ if target.compute_capability < 80 || m.exact || m.k == 0 => Self::Plain,
             Some(dtype) if dtype == DType::F32 || !is_aligned(m) => Self::Plain,
+            _ if target.hopper => Self::Wgmma(m.format),
             Some(dtype) => Self::Half(dtype),
             None => Self::Int8(m.format),
         }
@@ -77,6 +81,7 @@ impl Tiles {
             Self::Plain | Self::Simdgroup => 64,
             Self::Narrow => 16,
             Self::Half(_) | Self::Int8(_) => 128,
+            Self::Wgmma(_) => wgmma::WIDTH,
         }
     }
 
@@ -87,6 +92,7 @@ impl Tiles {
             Self::Half(_) => &[32, 64, 128],
             Self::Int8(_) => &[16, 32, 64],
             Self::Narrow => &[16],
+            Self::Wgmma(_) => &[wgmma::HEIGHT],
         };
         let room = MAX_SHARED_BYTES.min(target.max_shared_bytes as usize);
         let average = pairs.div_ceil(experts.max(1));
@@ -100,7 +106,7 @@ impl Tiles {
         let width = self.width();
         let stages = match self {
             Self::Plain | Self::Simdgroup => (32 * (width + 4) + height * 36) * size_of::<f32>(),
-            Self::Narrow => 0,
+            Self::Narrow | Self::Wgmma(_) => 0,
             Self::Half(_) => 3 * (width + height) * 128,
             Self::Int8(format) => {
                 2 * (height * INT8_RECORD_BYTES + width * format.row_bytes(INT8_STEP))
@@ -110,7 +116,7 @@ impl Tiles {
     }
 
     /// The launch for `blocks` tiles of weights and pairs, without its bindings.
-    pub fn launch(self, args: TileArgs, blocks: usize) -> Launch {
+    pub fn launch(self, args: TileArgs, blocks: usize, target: &Target) -> Launch {
         let height = args.height as usize;
         let kernel = match self {
             Self::Plain => Kernel::new(&TILES, "all", "tile_plain"),
@@ -118,6 +124,7 @@ impl Tiles {
             Self::Simdgroup => Kernel::new(&SIMDGROUP, "all", "tile_simdgroup"),
             Self::Half(dtype) => Kernel::new(&MMA, dtype.as_str(), format!("tile_half_{height}")),
             Self::Int8(_) => Kernel::new(&MMA, "int8", format!("tile_int8_{height}")),
+            Self::Wgmma(format) => return wgmma::launch(format, args, blocks, target),
         };
         Launch {
             kernel,

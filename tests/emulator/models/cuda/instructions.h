@@ -3,6 +3,8 @@
 
 #if __CUDA_ARCH__ >= 800
 
+inline u32 shared_address(const u8* pointer) { return (u32)(u64)pointer; }
+
 // A copy poisons its target when it starts, and lands only when it is waited for. So a read that
 // comes too early, or a stage that is refilled while a slower warp still needs it, gives NaN.
 struct PendingCopies {
