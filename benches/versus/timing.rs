@@ -10,7 +10,7 @@ const MOST_CALLS: usize = 5000;
 /// A thread pool spins for a while after its last job, and would take the next contender's core.
 const PAUSE: Duration = Duration::from_millis(20);
 /// A variant that takes this many times as long as the peer's best sits out the later rounds.
-const HOPELESS: f64 = 1.3;
+const HOPELESS: f64 = 2.0;
 
 /// A running program that answers as `benches/peers/ggml_peer.cpp` does.
 pub struct Peer {
