@@ -224,11 +224,11 @@ FN float apply_curve(CONSTANT Pass& pass, float gate, float up) {
     // (1 + tanh(z)) / 2 is sigmoid(2 z).
     const bool gelu = pass.activation == GELU_TANH;
     const float linear = gelu ? 1.5957691216f : pass.alpha, cubic = gelu ? 1.5957691216f * 0.044715f : 0.0f;
-    const float g = gate > pass.limit ? pass.limit : gate;
+    const float least = pass.activation == RELU2 ? 0.0f : -infinity();
+    const float g = gate > pass.limit ? pass.limit : gate < least ? least : gate;
     const float u = up > pass.limit ? pass.limit : up < -pass.limit ? -pass.limit : up;
     const float sigmoid = quick_inverse(1.0f + quick_exp(-g * fma32(cubic * g, g, linear)));
-    const float positive = g < 0.0f ? 0.0f : g, curved = pass.activation == RELU2 ? positive * positive : g * sigmoid;
-    return curved * (pass.gating == UNGATED ? 1.0f : u + (pass.activation == SWIGLU_OAI ? 1.0f : 0.0f));
+    return g * (pass.activation == RELU2 ? g : sigmoid) * (pass.gating == UNGATED ? 1.0f : u + (pass.activation == SWIGLU_OAI ? 1.0f : 0.0f));
 }
 
 FN float activate(CONSTANT Pass& pass, float gate, float up) {
