@@ -1,27 +1,21 @@
 // How a job's sums go from registers to the output, and the kernel.
 
-// The sums for pairs 16 run to 16 run + 15. Registers cannot be indexed, and a loop that is
-// unrolled instead would not fit the instruction cache.
-FN void pick_run(const Sums& sums, u32 run, float (&picked)[2][8]) {
-#define PICK(r) \
-    UNROLL for (int i = 0; i < 16; i++) picked[i / 8][i % 8] = sums[i / 8][8 * r + i % 8], pin(picked[i / 8][i % 8]); \
-    break
+// The sums for pairs 8 run to 8 run + 7. Registers cannot be indexed, and a loop that is unrolled
+// instead would not fit the instruction cache.
+FN void pick_run(const Sums& sums, u32 run, float (&picked)[2][4]) {
+#define PICK(r)                                                                                                       \
+    case r:                                                                                                           \
+        UNROLL for (int i = 0; i < 8; i++) picked[i / 4][i % 4] = sums[i / 4][4 * (r) + i % 4], pin(picked[i / 4][i % 4]); \
+        break;
+#define PICK_SIX(r) PICK(r) PICK(r + 1) PICK(r + 2) PICK(r + 3) PICK(r + 4) PICK(r + 5)
     switch (run) {
-        case 0: PICK(0);
-        case 1: PICK(1);
-        case 2: PICK(2);
-        case 3: PICK(3);
-        case 4: PICK(4);
-        case 5: PICK(5);
-        case 6: PICK(6);
-        case 7: PICK(7);
-        default: PICK(8);
+        default:
+        PICK_SIX(0) PICK_SIX(6) PICK_SIX(12)
     }
-#undef PICK
 }
 
-// A lane has sums for four pairs of each run.
-FN u32 pair_of(u32 run, u32 own, u32 lane) { return 16 * run + own / 2 * 8 + 2 * (lane % 4) + own % 2; }
+// A lane has sums for two pairs of each run.
+FN u32 pair_of(u32 run, u32 own, u32 lane) { return 8 * run + 2 * (lane % 4) + own; }
 
 // Scales, activates and stores. A lane has two adjacent results of a pair if `FUSED`, or else four.
 template <bool FUSED>
@@ -37,20 +31,20 @@ FN void finish_job(const Pass& pass, Thread t, const Job& job, bool valid, const
         scales[i / 2] = valid ? scale_of(pass.parts[up], either(up, first, second), job.expert) : 0.0f;
         biases[i] = valid ? bias_of(pass.parts[up], either(up, first, second), job.expert, row + i % RESULTS) : 0.0f;
     }
-    NO_UNROLL for (u32 run = 0; 16 * run < count; run++) {
-        float picked[2][8];
+    NO_UNROLL for (u32 run = 0; 8 * run < count; run++) {
+        float picked[2][4];
         pick_run(sums, run, picked);
-        Floats<RESULTS> results[4];
+        Floats<RESULTS> results[2];
         
-        UNROLL for (u32 own = 0; own < 4; own++) {
+        UNROLL for (u32 own = 0; own < 2; own++) {
             const float factor = job.pairs[pair_of(run, own, t.lane)].factor;
             float values[4];
             UNROLL for (u32 i = 0; i < 4; i++) {
-                values[i] = picked[i / 2][own / 2 * 4 + i % 2 * 2 + own % 2] * factor * scales[i / 2] + biases[i];
+                values[i] = picked[i / 2][i % 2 * 2 + own] * factor * scales[i / 2] + biases[i];
             }
             UNROLL for (u32 i = 0; i < RESULTS; i++) results[own].at[i] = FUSED ? apply_curve(pass, values[i], values[2 + i % 2]) : values[i];
         }
-        UNROLL for (u32 own = 0; own < 4; own++) {
+        UNROLL for (u32 own = 0; own < 2; own++) {
             if (pair_of(run, own, t.lane) >= count) continue;
             const u64 place = pass.out_offset + row + job.pairs[pair_of(run, own, t.lane)].pair * pass.out_stride;
             if (!FUSED && pass.activation != NO_ACTIVATION) {
