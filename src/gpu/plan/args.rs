@@ -73,6 +73,11 @@ pub(crate) fn dtype_code(dtype: DType) -> u32 {
     }
 }
 
+/// An option in the bits of a softmax kernel's `Real`, for its `real_from_bits`.
+pub(crate) fn real_bits(value: f64, is_double: bool) -> u64 {
+    if is_double { value.to_bits() } else { (value as f32).to_bits().into() }
+}
+
 /// The most axes that may number an operand's rows, after neighbours in memory are merged.
 const MAX_AXES: usize = 8;
 

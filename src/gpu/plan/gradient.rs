@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result};
 
-use super::args::{DeviceRows, device_struct};
+use super::args::{DeviceRows, device_struct, real_bits};
 use super::matmul::{check_size, gradient as products};
 use super::{Args, Binding, Buffer, Kernel, Launch, Plan, Target, WARP};
 use crate::gpu::family::{GRADIENT, SOFTMAX_GRADIENT, SOFTMAX_GRADIENT_F64};
@@ -66,8 +66,7 @@ device_struct! {
 fn softmax(spec: &SoftmaxGradientSpec, out: Buffer) -> Result<Launch> {
     let forward = &spec.forward;
     let is_double = spec.out_dtype == DType::F64;
-    let bits =
-        |value: f64| if is_double { value.to_bits() } else { (value as f32).to_bits().into() };
+    let bits = |value| real_bits(value, is_double);
     let team = match forward.len {
         ..=LONGEST_COLUMN if forward.inner >= WARP as usize => 1,
         len => len.div_ceil(ENTRIES_PER_THREAD).next_power_of_two().min(LARGEST_TEAM),

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, bail};
 
-use super::args::{DeviceRows, device_struct};
+use super::args::{DeviceRows, device_struct, real_bits};
 use super::{Args, Binding, Buffer, Kernel, Launch, Plan, Target, WARP};
 use crate::gpu::family::{SOFTMAX, SOFTMAX_F64};
 use crate::spec::{NonFinite, SoftmaxSpec};
@@ -187,8 +187,7 @@ pub(super) fn plan(spec: &SoftmaxSpec, target: &Target) -> Result<Plan> {
         "softmax_sweep" if columns_fit(vectors, target) => vectors,
         _ => 0,
     };
-    let bits =
-        |value: f64| if is_double { value.to_bits() } else { (value as f32).to_bits().into() };
+    let bits = |value| real_bits(value, is_double);
     let args = Args::new(&SoftmaxArgs {
         xs: DeviceRows::new(&spec.xs)?,
         out: DeviceRows::new(&spec.out)?,

@@ -106,7 +106,7 @@ pub(in crate::gpu::plan) fn of_input(
         let (tiles, column_blocks) = (count_tiles(route.pairs()), m.k.div_ceil(TILE_COLUMNS));
         let offset = first_token * spec.inputs * m.k;
         if let Some(ids) = route.ids {
-            plan.push(group_pairs(route, ids, (TILE_ROWS, tiles), groups)?);
+            plan.push(group_pairs(route, ids, (TILE_ROWS, tiles), false, groups)?);
         }
         let mut bindings = vec![Binding::Read(groups), Binding::rows(&spec.grads.rows)];
         bindings.extend(matrix_bindings(Some(m)).into_iter().chain([Binding::Write(terms)]));
@@ -159,7 +159,7 @@ pub(in crate::gpu::plan) fn of_weights(
     if let Some(ids) = route.ids {
         groups = plan.scratch((4 * (experts + 1) + pairs) * WORD);
         // Tiles that are taller than the batch: each expert gets exactly one.
-        plan.push(group_pairs(route, ids, (pairs + 1, experts + 1), groups)?);
+        plan.push(group_pairs(route, ids, (pairs + 1, experts + 1), false, groups)?);
     }
     let (sums, dtype) = match parts {
         1 => (out, spec.out_dtype),

@@ -5,9 +5,9 @@
 
 use candle_core::{DType, Result, bail};
 
+use super::mlps;
 use super::operands::{Gate, Inputs, Picks, Product, Route, Sink, Source, matrix_bindings};
 use super::tiles::{INT8_RECORD_BYTES, INT8_STEP, TileArgs, Tiles};
-use super::{mlps, wgmma};
 use crate::gpu::family::{MMA, TILES};
 use crate::gpu::plan::args::{DeviceRows, device_struct, dtype_code};
 use crate::gpu::plan::{Args, Binding, Buffer, Kernel, Launch, Plan, Target, WARP};
@@ -140,10 +140,12 @@ pub(super) fn chunks(
 
 /// Fills `groups` with a table of `tiles` tiles of `height` pairs. The order of an expert's pairs
 /// depends only on the ids, which keeps the sums of the weights' gradient the same on every run.
+/// If `even`, an expert's tiles are of like size, and not full but for the last.
 pub(super) fn group_pairs(
     route: Route,
     ids: &Rows,
     (height, tiles): (usize, usize),
+    even: bool,
     groups: Buffer,
 ) -> Result<Launch> {
     let pairs = route.pairs();
@@ -158,7 +160,7 @@ pub(super) fn group_pairs(
             pairs: pairs as u32,
             height: height as u32,
             tiles: tiles as u32,
-            even: (height == wgmma::HEIGHT).into(),
+            even: even.into(),
         }),
         bindings: vec![Binding::rows(ids), Binding::Write(groups)],
     })
@@ -289,7 +291,7 @@ impl<'a> Chunk<'a> {
         }
 
         let height = kind.height(pairs, route.experts, self.target);
-        let (groups, tiles) = self.group(route, height)?;
+        let (groups, tiles) = self.group(route, kind, height)?;
         let xs = self.prepare(xs, route, kind, product.matrices.k)?;
         let pass = product.pass(out, kind.width() / parts.iter().flatten().count());
 
@@ -316,7 +318,7 @@ impl<'a> Chunk<'a> {
     }
 
     /// The table of tiles of `height` pairs, and its length. A chunk has only one set of ids.
-    fn group(&mut self, route: Route, height: usize) -> Result<(Buffer, usize)> {
+    fn group(&mut self, route: Route, kind: Tiles, height: usize) -> Result<(Buffer, usize)> {
         let pairs = route.pairs();
         let Some(ids) = route.ids else { return Ok((Buffer::Absent, pairs.div_ceil(height))) };
         let tiles = pairs / height + route.experts + 1;
@@ -324,7 +326,13 @@ impl<'a> Chunk<'a> {
             return Ok((groups, tiles));
         }
         let groups = self.scratch((4 * tiles + pairs) * size_of::<u32>());
-        self.plan.push(group_pairs(route, ids, (height, tiles), groups)?);
+        self.plan.push(group_pairs(
+            route,
+            ids,
+            (height, tiles),
+            matches!(kind, Tiles::Wgmma(_)),
+            groups,
+        )?);
         self.groupings.push((height, groups));
         Ok((groups, tiles))
     }
