@@ -296,7 +296,8 @@ impl Experts {
 
     /// The ids that these experts answer to.
     pub(crate) fn ids(&self) -> std::ops::Range<usize> {
-        self.first_id as usize..self.first_id as usize + self.up.dims().0
+        let first = self.first_id as usize;
+        first..first.saturating_add(self.up.dims().0)
     }
 
     pub(crate) fn up(&self) -> &ExpertWeights {

@@ -2,50 +2,7 @@
 
 use candle_core::{Result, Tensor, bail};
 
-use super::{Matrices, Operands, Rows, check_finite, matmul::count_tokens};
-
-/// What an expert computes from its gate projection `g` and its up projection `u`.
-///
-/// An ungated expert applies the part that depends on `g` alone to its up projection.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub enum Activation {
-    /// `g * sigmoid(g) * u`.
-    #[default]
-    Silu,
-    /// GELU in its tanh form, times `u`.
-    GeluTanh,
-    /// `max(g, 0)² * u`.
-    Relu2,
-    /// `silu(min(g, limit)) * clamp(u, -limit, limit)`.
-    ClampedSilu {
-        /// Positive.
-        limit: f64,
-    },
-    /// gpt-oss's: with `g` and `u` limited as in `ClampedSilu`, `g * sigmoid(alpha * g) * (u + 1)`.
-    SwigluOai {
-        /// Finite.
-        alpha: f64,
-        /// Positive.
-        limit: f64,
-    },
-}
-
-impl Activation {
-    pub(crate) fn check(self, op: &str) -> Result<()> {
-        if let Self::SwigluOai { alpha, .. } = self {
-            check_finite(op, "activation alpha", alpha)?;
-        }
-        match self {
-            Self::ClampedSilu { limit } | Self::SwigluOai { limit, .. }
-                if limit.is_nan() || limit <= 0.0 =>
-            {
-                bail!("{op}: expected a positive activation limit, got {limit}")
-            }
-            _ => Ok(()),
-        }
-    }
-}
+use super::{Activation, Matrices, Operands, Rows, count_tokens};
 
 /// `down(activation(gate(x), up(x)))`. Gate and up are `[E, F, H]` and down is `[E, H, F]`.
 #[derive(Debug)]

@@ -141,35 +141,7 @@ pub(crate) struct ActivationSpec {
     pub grads: Option<Rows>,
 }
 
-/// Every activation but `Relu2` is `g * sigmoid(g * (linear + cubic * g²)) * (u + shift)`, with `g`
-/// and `|u|` at most `limit`.
-#[derive(Clone, Copy)]
-pub(crate) struct Curve {
-    pub linear: f32,
-    pub cubic: f32,
-    pub limit: f32,
-    pub shift: f32,
-}
-
 impl ActivationSpec {
-    pub fn curve(&self) -> Curve {
-        // (1 + tanh(z)) / 2 is sigmoid(2z).
-        const TWICE_SQRT_2_OVER_PI: f32 = 1.595_769_2;
-        let silu = Curve { linear: 1.0, cubic: 0.0, limit: f32::INFINITY, shift: 0.0 };
-        match self.activation {
-            Activation::Silu | Activation::Relu2 => silu,
-            Activation::GeluTanh => Curve {
-                linear: TWICE_SQRT_2_OVER_PI,
-                cubic: TWICE_SQRT_2_OVER_PI * 0.044715,
-                ..silu
-            },
-            Activation::ClampedSilu { limit } => Curve { limit: limit as f32, ..silu },
-            Activation::SwigluOai { alpha, limit } => {
-                Curve { linear: alpha as f32, limit: limit as f32, shift: 1.0, ..silu }
-            }
-        }
-    }
-
     pub fn out_width(&self) -> usize {
         if self.grads.is_some() && self.gate.is_some() { 2 * self.width } else { self.width }
     }

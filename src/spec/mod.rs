@@ -1,5 +1,6 @@
 //! Validated calls as plain data. A constructor here checks everything; a backend trusts the result.
 
+mod activation;
 mod experts;
 mod gradient;
 mod matmul;
@@ -10,10 +11,11 @@ mod view;
 
 use candle_core::{DType, Result, Shape, Tensor, bail};
 
-pub use experts::Activation;
+pub use activation::Activation;
+pub(crate) use activation::Curve;
 pub(crate) use experts::{ExpertsSpec, Mlp, Shared, count_pairs};
 pub(crate) use gradient::{
-    ActivationSpec, Curve, GradientSpec, InputGradientSpec, PairRows, Pairs, RouterGradientSpec,
+    ActivationSpec, GradientSpec, InputGradientSpec, PairRows, Pairs, RouterGradientSpec,
     SlotSumSpec, SoftmaxGradientSpec, SoftmaxOperand, WeightGradientSpec,
 };
 pub(crate) use matmul::{Matrices, MulMatIdSpec, count_inputs, count_tokens};

@@ -22,7 +22,7 @@ pub(super) unsafe fn run<S: Simd>(
             #[inline(always)]
             || {
                 let [mut gates, mut ups, mut grads] = [BLANK; 3];
-                let (is_gated, curve) = (spec.gate.is_some(), spec.curve());
+                let (is_gated, curve) = (spec.gate.is_some(), spec.activation.curve());
                 for pair in pairs {
                     let row = |rows| row_of(buffers, rows, pair);
                     let (out, mut dot) = (out.run(pair * spec.out_width(), 1), s.splat(0.0));

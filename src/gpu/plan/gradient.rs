@@ -172,7 +172,7 @@ device_struct! {
 }
 
 fn activation(spec: &ActivationSpec, out: Buffer, of_weights: Buffer) -> Result<Launch> {
-    let (gate, curve) = (spec.gate.as_ref().unwrap_or(&spec.up), spec.curve());
+    let (gate, curve) = (spec.gate.as_ref().unwrap_or(&spec.up), spec.activation.curve());
     let inputs = [Some(gate), Some(&spec.up), spec.weights.as_ref(), spec.grads.as_ref()];
     let outputs = [out, of_weights].map(Binding::Write);
     Ok(Launch {
