@@ -53,10 +53,10 @@ impl Buffer {
         Ok(Self { start, dtype })
     }
 
-    /// The address of element `index`.
+    /// The address of element `index`, which need not exist.
     #[inline(always)]
     pub fn address(self, index: usize) -> *mut u8 {
-        self.start.wrapping_add(index * self.dtype.size_in_bytes())
+        self.start.wrapping_add(index.wrapping_mul(self.dtype.size_in_bytes()))
     }
 
     /// The elements from `start` on, `step` apart.

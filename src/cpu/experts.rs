@@ -10,7 +10,7 @@ use std::ops::Range;
 use candle_core::Result;
 
 use super::buffer::{Buffer, row_of};
-use super::grouping::{self, Group, Grouping, Pick};
+use super::grouping::{self, Group, Grouping, Held, Pick};
 use super::matmul::inputs::{Form, Inputs};
 use super::matmul::{self, Slice, Weights};
 use super::simd::{LANES, Lanes, Simd, floats_mut};
@@ -115,11 +115,11 @@ unsafe fn sets<'a, S: Simd>(
             })
         };
 
-    let ids = spec.first_id as usize..spec.first_id as usize + spec.routed.up.experts;
+    let held = Held { first_id: spec.first_id, count: spec.routed.up.experts };
     // SAFETY: the ids, the weights and the shared logits have a row for each token.
     let (grouping, entry) = unsafe {
         (
-            Grouping::by_id(buffers, &spec.ids, (tokens.clone(), spec.slots), ids, |_, _| {})?,
+            Grouping::by_id(buffers, &spec.ids, (tokens.clone(), spec.slots), held, |_, _| {})?,
             |rows, pick: &Pick| row_of(buffers, rows, tokens.start + pick.token).get(pick.slot),
         )
     };

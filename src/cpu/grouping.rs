@@ -28,8 +28,24 @@ fn even_runs(range: Range<usize>, most: usize) -> impl Iterator<Item = Range<usi
     range.clone().step_by(len).map(move |start| start..range.end.min(start + len))
 }
 
+/// The ids that `count` matrices answer to. Their end need not fit a `u32`, nor a 32-bit `usize`.
+#[derive(Clone, Copy)]
+pub(super) struct Held {
+    pub first_id: u32,
+    pub count: usize,
+}
+
+impl Held {
+    /// The matrix that `id` picks, if it is one of these.
+    #[inline]
+    pub fn expert(self, id: i64) -> Option<usize> {
+        let expert = usize::try_from(id.checked_sub(self.first_id.into())?).ok()?;
+        (expert < self.count).then_some(expert)
+    }
+}
+
 /// A slot with a valid id. `token` counts from the start of its chunk.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy)]
 pub(super) struct Pick {
     pub expert: usize,
     pub token: usize,
@@ -49,7 +65,7 @@ pub(super) struct Grouping {
 }
 
 impl Grouping {
-    /// Groups the slots of `tokens` whose ids lie in `experts`, and passes the others to `invalid`.
+    /// Groups the slots of `tokens` whose ids are `held`, and passes the others to `invalid`.
     ///
     /// # Safety
     /// `ids` is a view of `buffers` that has those rows, of `slots` ids each.
@@ -57,7 +73,7 @@ impl Grouping {
         buffers: &[Buffer],
         ids: &Rows,
         (tokens, slots): (Range<usize>, usize),
-        experts: Range<usize>,
+        held: Held,
         mut invalid: impl FnMut(usize, usize),
     ) -> Result<Self> {
         let mut picks = memory::reserve(tokens.len() * slots, false)?;
@@ -65,11 +81,9 @@ impl Grouping {
             let ids = row_of(buffers, ids, row);
             for slot in 0..slots {
                 // SAFETY: the caller's promise.
-                match usize::try_from(unsafe { ids.id(slot) }) {
-                    Ok(id) if experts.contains(&id) => {
-                        picks.push(Pick { expert: id - experts.start, token, slot });
-                    }
-                    _ => invalid(token, slot),
+                match held.expert(unsafe { ids.id(slot) }) {
+                    Some(expert) => picks.push(Pick { expert, token, slot }),
+                    None => invalid(token, slot),
                 }
             }
         }
@@ -94,5 +108,19 @@ impl Grouping {
 
     pub fn largest(&self) -> usize {
         self.groups.iter().map(|group| group.picks.len()).max().unwrap_or(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Held;
+
+    #[test]
+    fn held_ids_may_pass_32_bits() {
+        let (held, first) = (Held { first_id: u32::MAX, count: 2 }, i64::from(u32::MAX));
+        assert_eq!([first, first + 1].map(|id| held.expert(id)), [Some(0), Some(1)]);
+        for id in [i64::MIN, -1, 0, first - 1, first + 2, first + (1 << 32), i64::MAX] {
+            assert_eq!(held.expert(id), None, "{id}");
+        }
     }
 }

@@ -3,7 +3,7 @@
 use candle_core::Result;
 
 use super::buffer::{Buffer, row_of};
-use super::grouping::{self, Grouping, Pick};
+use super::grouping::{self, Grouping, Held, Pick};
 use super::matmul::inputs::{Form, Inputs};
 use super::matmul::{self, Weights};
 use super::pool;
@@ -31,10 +31,10 @@ pub(super) unsafe fn run<S: Simd>(
     // SAFETY: the caller's promise.
     let weights = unsafe { Weights::new(&spec.weights, buffers) };
     let (form, used) = (Form::of(s, &spec.weights), spec.inputs.min(slots));
-    for tokens in grouping::chunks(
-        spec.tokens,
-        slots.saturating_mul(size_of::<Pick>()).saturating_add(used * form.row_bytes(k)),
-    ) {
+    let held = Held { first_id: spec.first_id, count: spec.weights.experts };
+    let input_bytes = used.saturating_mul(form.row_bytes(k));
+    let token_bytes = slots.saturating_mul(size_of::<Pick>()).saturating_add(input_bytes);
+    for tokens in grouping::chunks(spec.tokens, token_bytes) {
         let out_row =
             |token: usize, slot: usize| out.run(((tokens.start + token) * slots + slot) * n, 1);
         let source = |row: usize| {
@@ -44,13 +44,7 @@ pub(super) unsafe fn run<S: Simd>(
         let (inputs, grouping) = unsafe {
             let zero = |token, slot| out_row(token, slot).fill(n, 0.0);
             let grouping = match &spec.ids {
-                Some(ids) => Grouping::by_id(
-                    buffers,
-                    ids,
-                    (tokens.clone(), slots),
-                    spec.first_id as usize..spec.first_id as usize + spec.weights.experts,
-                    zero,
-                )?,
+                Some(ids) => Grouping::by_id(buffers, ids, (tokens.clone(), slots), held, zero)?,
                 None => Grouping::everyone(tokens.len()),
             };
             (Inputs::convert(s, form, (tokens.len() * used, k), &source)?, grouping)

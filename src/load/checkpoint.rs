@@ -76,7 +76,7 @@ impl Stored {
         let (rows, columns) = values.dims2()?;
         let factors = factors.get(index)?.to_vec2::<f32>()?;
         let mut floats = values.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>()?;
-        pool::for_each_chunk(&mut floats, block_rows * columns, |band, floats| {
+        pool::for_each_chunk(&mut floats, rows.min(*block_rows) * columns, |band, floats| {
             for row in floats.chunks_mut(columns) {
                 for (block, factor) in row.chunks_mut(*block_columns).zip(&factors[band]) {
                     block.iter_mut().for_each(|value| *value *= factor);

@@ -3,7 +3,7 @@
 use candle_core::{Result, bail};
 use serde_json::{Map, Value};
 
-/// Far above any model's, and low enough that the product of two cannot overflow.
+/// Far above any model's, and low enough that the product of two fits 64 bits.
 const MAX_SIZE: f64 = (1u64 << 24) as f64;
 
 /// The keys of an object. A null counts as absent.

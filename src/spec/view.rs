@@ -51,6 +51,11 @@ pub(crate) fn check_view(op: &str, what: &str, tensor: &Tensor) -> Result<()> {
         return Ok(());
     }
     let (storage, layout) = tensor.storage_and_layout();
+    // An in-place op is free to replace the storage, and kernels go by the storage's type.
+    if storage.dtype() != tensor.dtype() {
+        let (expected, got) = (tensor.dtype(), storage.dtype());
+        bail!("{op}: expected {what} to have a storage of its type {expected:?}, got {got:?}")
+    }
     let axes = layout.dims().iter().zip(layout.stride());
     let last = axes.fold(layout.start_offset(), |last, (&size, &stride)| {
         last.saturating_add((size - 1).saturating_mul(stride))

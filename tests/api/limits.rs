@@ -2,7 +2,7 @@
 
 use candle_core::DType::{BF16, F32, U32};
 use candle_core::op::BackpropOp;
-use candle_core::{CpuStorage, Module, Result, Storage, Tensor, Var};
+use candle_core::{CpuStorage, InplaceOp1, Layout, Module, Result, Storage, Tensor, Var};
 use candle_moe_ops::{
     ExpertWeights, Experts, Format, MoeConfig, Router, Routing, Softmax, mul_mat_id, softmax,
 };
@@ -43,6 +43,27 @@ fn a_tensor_that_passes_the_end_of_its_storage_is_refused() -> Result<()> {
 }
 
 #[test]
+fn a_tensor_whose_storage_has_changed_type_is_refused() -> Result<()> {
+    struct ToBytes;
+    impl InplaceOp1 for ToBytes {
+        fn name(&self) -> &'static str {
+            "to-bytes"
+        }
+
+        fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
+            *storage = CpuStorage::U8(vec![0; layout.shape().elem_count()]);
+            Ok(())
+        }
+    }
+    let (xs, floats) = (normal(1, &[2, 4])?, normal(2, &[2, 3, 4])?);
+    let (weights, ids) = (ExpertWeights::from_tensor(&floats)?, Tensor::zeros((2, 1), U32, CPU)?);
+    floats.inplace_op1(&ToBytes)?;
+    refused(softmax(&floats, 2), &["softmax", "xs", "F32", "got U8"]);
+    refused(mul_mat_id(&weights, &xs, &ids), &["weights", "F32", "got U8"]);
+    Ok(())
+}
+
+#[test]
 fn ids_overwritten_before_the_backward_pass_are_not_followed() -> Result<()> {
     let logits = Var::from_tensor(&normal(1, &[3, 8])?)?;
     let routing = Router::top_k(2).route(&logits)?;
@@ -69,6 +90,15 @@ fn any_number_of_empty_matrices_takes_no_time() -> Result<()> {
     let routing = Router::top_k(1).route(&normal(1, &[3, 4])?)?;
     let xs = Tensor::zeros((3, 0), BF16, CPU)?;
     assert_eq!(Experts::from_fused(gate_up, down)?.forward(&xs, &routing)?.dims(), [3, 0]);
+    Ok(())
+}
+
+#[test]
+fn no_tokens_may_have_any_number_of_slots() -> Result<()> {
+    const MANY: usize = 1 << 59;
+    let weights = ExpertWeights::from_tensor(&normal(1, &[2, 1, 1])?)?;
+    let (xs, ids) = (Tensor::zeros((0, MANY, 1), F32, CPU)?, Tensor::zeros((0, MANY), U32, CPU)?);
+    assert_eq!(mul_mat_id(&weights, &xs, &ids)?.dims(), [0, MANY, 1]);
     Ok(())
 }
 

@@ -28,6 +28,19 @@ fn old_files_have_a_tensor_for_each_expert() -> Result<()> {
     Ok(())
 }
 
+/// Empty tensors take no room in a file, so each can claim the most matrices that a shape may have.
+#[test]
+fn a_stack_whose_size_overflows_is_refused() -> Result<()> {
+    let mut file = File::of_fixture("mixtral")?;
+    file.take("blk.1.ffn_up_exps.weight")?;
+    for expert in 0..6 {
+        file.put_bytes(&format!("blk.1.ffn_up.{expert}.weight"), &[1 << 59, 1, 0], 0, vec![]);
+    }
+    assert_eq!(file.open()?.tensor("blk.1.ffn_up.1.weight", CPU)?.dims(), [1 << 59, 1, 0]);
+    assert_refused(file.layer(), &["blk.1.ffn_up.1.weight", "overflows"]);
+    Ok(())
+}
+
 #[test]
 fn any_projection_may_have_scales_and_gate_and_up_may_be_fused() -> Result<()> {
     let (mut file, fixture) = (File::of_fixture("qwen3_moe")?, Fixture::open("qwen3_moe")?);

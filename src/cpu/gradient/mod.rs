@@ -13,7 +13,7 @@ use std::ops::Range;
 use candle_core::{CpuStorage, Result};
 
 use super::buffer::{Buffer, Output, Run, row_of};
-use super::grouping::{Grouping, Pick};
+use super::grouping::{Grouping, Held, Pick};
 use super::pool;
 use super::simd::{LANES, Lanes, Simd};
 use crate::spec::{GradientSpec, PairRows, Pairs, Rows};
@@ -40,10 +40,10 @@ pub(super) unsafe fn run<S: Simd>(
     // SAFETY: the caller's promise. Each output has the spec's size, and its kernel fills it.
     unsafe {
         match spec {
+            _ if len == 0 && second.is_none() => {}
             GradientSpec::Activation(spec) => {
                 activation::run(s, spec, buffers, out, second.as_ref().map(Output::buffer));
             }
-            _ if len == 0 => {}
             GradientSpec::Softmax(spec) => softmax::run(s, spec, buffers, out),
             GradientSpec::Router(spec) => router::run(spec, buffers, out),
             GradientSpec::Input(spec) => input::run(s, spec, buffers, out)?,
@@ -86,8 +86,8 @@ unsafe fn read<S: Simd>(
     to
 }
 
-fn ids_of(pairs: &Pairs) -> Range<usize> {
-    pairs.first_id as usize..pairs.first_id as usize + pairs.experts
+fn held_by(pairs: &Pairs) -> Held {
+    Held { first_id: pairs.first_id, count: pairs.experts }
 }
 
 /// The pairs with valid ids, by expert, then token, then slot.
@@ -98,7 +98,7 @@ unsafe fn picks(pairs: &Pairs, buffers: &[Buffer]) -> Result<Vec<Pick>> {
     let Some(ids) = &pairs.ids else { return Ok(Grouping::everyone(pairs.tokens).picks) };
     let all = (0..pairs.tokens, pairs.slots);
     // SAFETY: the caller's promise.
-    Ok(unsafe { Grouping::by_id(buffers, ids, all, ids_of(pairs), |_, _| {}) }?.picks)
+    Ok(unsafe { Grouping::by_id(buffers, ids, all, held_by(pairs), |_, _| {}) }?.picks)
 }
 
 #[inline(always)]

@@ -1,6 +1,6 @@
 //! The weighted sum of a token's slots.
 
-use super::{BLANK, PIECE, for_rows, ids_of, read, runs};
+use super::{BLANK, PIECE, for_rows, held_by, read, runs};
 use crate::cpu::buffer::{Buffer, row_of};
 use crate::cpu::simd::Simd;
 use crate::spec::SlotSumSpec;
@@ -12,10 +12,8 @@ pub(super) unsafe fn run<S: Simd>(s: S, spec: &SlotSumSpec, buffers: &[Buffer], 
     let (pairs, width) = (&spec.pairs, spec.width);
     // SAFETY: the ids and the weights have an entry for each slot of each token.
     let weight_of = |token: usize, slot: usize| unsafe {
-        let is_valid = pairs.ids.as_ref().is_none_or(|ids| {
-            let id = usize::try_from(row_of(buffers, ids, token).id(slot));
-            id.is_ok_and(|id| ids_of(pairs).contains(&id))
-        });
+        let id = pairs.ids.as_ref().map(|ids| row_of(buffers, ids, token).id(slot));
+        let is_valid = id.is_none_or(|id| held_by(pairs).expert(id).is_some());
         let weight = spec.weights.as_ref().map(|rows| row_of(buffers, rows, token).get(slot));
         is_valid.then_some(weight.unwrap_or(1.0) as f32)
     };
