@@ -93,8 +93,9 @@ fn for_each_vector(len: usize, mut body: impl FnMut(usize)) {
 /// Evenly spaced elements of a buffer.
 ///
 /// Each `unsafe` method needs the elements that it names to lie within the live buffer, and no
-/// other thread to write them meanwhile. Those that write need the buffer to be writable and the
-/// elements to be this thread's alone.
+/// other thread to write them meanwhile. Those that read need them to have been written, which a new
+/// output's have not. Those that write need the buffer to be writable and the elements to be this
+/// thread's alone.
 #[derive(Clone, Copy)]
 pub(super) struct Run {
     buffer: Buffer,
@@ -222,7 +223,7 @@ impl Run {
     /// larger. It may count `fill` among them, and an element in two lanes.
     ///
     /// # Safety
-    /// See [`Run`]. The buffer holds floats.
+    /// See [`Run`]. The buffer holds floats, and `to` is no longer than that.
     #[inline(always)]
     pub unsafe fn read<S: Simd>(self, s: S, len: usize, fill: f32, to: &mut [Lanes]) -> S::F {
         // SAFETY: the caller's promise, for the buffer's own type.

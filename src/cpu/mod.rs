@@ -21,7 +21,7 @@ use buffer::{Buffer, Output};
 use simd::{Kernel, Simd};
 pub(crate) use tier::Tier;
 
-/// A spec and its buffers.
+/// A spec and its buffers, whose storages are locked until it has run.
 struct Call<'a> {
     spec: &'a Spec,
     buffers: Vec<Buffer>,
@@ -75,7 +75,8 @@ fn call<'a>(spec: &'a Spec, main: Buffer, others: &[&CpuStorage]) -> Result<Call
     Ok(Call { spec, buffers: [Ok(main)].into_iter().chain(others).collect::<Result<_>>()? })
 }
 
-/// Runs `spec` on its buffers: `main`, then `others`. Few specs have a second output.
+/// Runs `spec` on its buffers: `main`, then `others`, which are the storages of the `Operands` that
+/// it was validated with. Few specs have a second output.
 pub(crate) fn run(
     spec: &Spec,
     main: &CpuStorage,

@@ -43,7 +43,8 @@ impl<'a> Files<'a> {
     fn entry(&self, name: &str, stored: &[usize], expert: usize, dtype: DType) -> Result<Tensor> {
         let host = self.root.clone().set_device(Device::Cpu);
         let part = Shard { dim: 0, rank: expert, world_size: stored[0] };
-        // candle indexes the shape unchecked, so it panics on a scalar.
+        // candle indexes the shape unchecked, so it panics on a scalar. It tells a rank only by
+        // reading the whole tensor.
         let read = AssertUnwindSafe(|| host.get_with_hints_dtype(stored, name, part, dtype));
         let Ok(entry) = catch_unwind(read) else {
             bail!("expected shape {stored:?}, got a scalar")

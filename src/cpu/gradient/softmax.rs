@@ -170,7 +170,7 @@ impl<'a> Row<'a> {
             return false;
         }
         if spec.wanted == SoftmaxOperand::Sinks {
-            self.set(0, self.of_sink(total, odds));
+            self.set_only(self.of_sink(total, odds));
             return true;
         }
 
@@ -205,7 +205,7 @@ impl<'a> Row<'a> {
             }
         }
         if spec.wanted == SoftmaxOperand::Slopes {
-            self.set(0, of_slope);
+            self.set_only(of_slope);
         } else {
             // SAFETY: as above.
             unsafe { self.out.skip(self.limit).fill(forward.len - self.limit, 0.0) };
@@ -218,8 +218,15 @@ impl<'a> Row<'a> {
         if total == 0.0 || self.sink == f64::NEG_INFINITY { 0.0 } else { -total / (1.0 + odds) }
     }
 
+    /// Writes the one result that a slope or a sink has for each row.
+    fn set_only(&self, value: f64) {
+        // SAFETY: there is an output, so each row of it has a first entry.
+        unsafe { self.set(0, value) }
+    }
+
+    /// # Safety
     /// `index` is within the output's row.
-    fn set(&self, index: usize, value: f64) {
+    unsafe fn set(&self, index: usize, value: f64) {
         // SAFETY: `out` is writable there, and holds the spec's type.
         unsafe {
             match self.spec.out_dtype {
@@ -231,12 +238,14 @@ impl<'a> Row<'a> {
 
     /// The result, its gradient, the logit and the softcap's derivative; `None` for a constant.
     fn entry(&self, index: usize) -> Option<[f64; 4]> {
+        if index >= self.limit {
+            return None;
+        }
         let forward = &self.spec.forward;
-        // SAFETY: `index` is within the row.
+        // SAFETY: the limit is within the row.
         let [x, mask, y, grad] = [Some(self.xs), self.mask, Some(self.ys), Some(self.grads)]
             .map(|run| run.map_or(0.0, |run| unsafe { run.get(index) }));
-        let is_excluded = index >= self.limit || [x, mask].contains(&f64::NEG_INFINITY);
-        if is_excluded || y == f64::from(self.nothing()) {
+        if [x, mask].contains(&f64::NEG_INFINITY) || y == f64::from(self.nothing()) {
             return None;
         }
         let round = |x: f64| if forward.xs.dtype == DType::F64 { x } else { f64::from(x as f32) };
@@ -265,7 +274,7 @@ impl<'a> Row<'a> {
         }
         let is_saturated = is_wild && forward.non_finite == NonFinite::Saturate;
         if wanted == SoftmaxOperand::Sinks {
-            return self.set(0, if is_saturated { 0.0 } else { self.of_sink(total, odds) });
+            return self.set_only(if is_saturated { 0.0 } else { self.of_sink(total, odds) });
         }
         let mut of_slope = 0.0;
         for index in 0..forward.len {
@@ -281,11 +290,12 @@ impl<'a> Row<'a> {
                 });
             match wanted {
                 SoftmaxOperand::Slopes => of_slope -= value * self.distance(index),
-                _ => self.set(index, value),
+                // SAFETY: the other operands have a result for each entry.
+                _ => unsafe { self.set(index, value) },
             }
         }
         if wanted == SoftmaxOperand::Slopes {
-            self.set(0, of_slope);
+            self.set_only(of_slope);
         }
     }
 }

@@ -98,7 +98,7 @@ pub(super) struct Slice<'a> {
 
 impl<'a> Weights<'a> {
     /// # Safety
-    /// `buffers` are the live storages that `spec` was validated against.
+    /// `buffers` are the storages that `spec` was validated against, live and unchanged for `'a`.
     pub unsafe fn new(spec: &'a Matrices, buffers: &'a [Buffer]) -> Self {
         Self { spec, buffers }
     }
@@ -138,7 +138,7 @@ impl Slice<'_> {
     /// row are unspecified. `next` is what this thread will multiply next, if that is known.
     ///
     /// # Safety
-    /// Each of `xs` is a written row of `Inputs` of length K, in `Form::of` these weights.
+    /// Each of `xs` is a written row of `Inputs` of length K, in `Form::of` these weights on `s`.
     pub unsafe fn multiply<S: Simd>(
         &self,
         s: S,

@@ -59,8 +59,8 @@ impl<S: Simd, U: Unpack> Run<S> for Packed<'_, S, U> {
     }
 }
 
-/// A run that prefetches as many bytes as it holds as its words are read: memory serves an even flow of requests
-/// faster than bursts.
+/// A run that prefetches as many bytes as it holds as its words are read: memory serves an even
+/// flow of requests faster than bursts.
 struct Prefetching<'a, S: Simd, U>(&'a Packed<'a, S, U>, Walk);
 
 impl<S: Simd, U: Unpack> Run<S> for Prefetching<'_, S, U> {

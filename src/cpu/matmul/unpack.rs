@@ -141,7 +141,8 @@ pub(super) trait Unpack {
 
     fn header<S: Simd>(b: Block<S>) -> Header<S>;
 
-    /// The codes of weights `4 * word..4 * word + 4` of run `run`; `word` is below 8.
+    /// The codes of weights `4 * word..4 * word + 4` of run `run`. [`Block`]'s reads rest on `run`
+    /// being below [`RUNS`](Self::RUNS), and `word` below 8.
     fn codes<S: Simd>(b: Block<S>, run: usize, word: usize) -> S::I;
 
     /// The scale and the offset of the block's group `group`.

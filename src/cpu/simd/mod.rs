@@ -48,7 +48,6 @@ pub(super) const PAIR_SUM: u8 = 128;
 /// A run of integer products: `words` vectors of four codes a lane, none above `max`.
 #[derive(Clone, Copy)]
 pub(super) struct Dot {
-    /// 4 or 8.
     pub words: usize,
     #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     pub max: u8,
@@ -108,7 +107,6 @@ pub(super) unsafe trait Simd: Copy + Send + Sync + 'static {
     fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
     /// `b` if either is NaN, here and in [`min`](Self::min).
     fn max(self, a: Self::F, b: Self::F) -> Self::F;
-
     fn min(self, a: Self::F, b: Self::F) -> Self::F;
     /// Unspecified if a lane is NaN.
     fn reduce_max(self, a: Self::F) -> f32;
@@ -151,7 +149,7 @@ pub(super) unsafe trait Simd: Copy + Send + Sync + 'static {
     /// `codes(w)` times `xs[t][4 * w + b]`. Unspecified for a token that holds -128.
     ///
     /// # Safety
-    /// Each of `xs` is readable for `4 * dot.words` bytes.
+    /// `dot.words` is 4 or 8, and each of `xs` is readable for as many words.
     unsafe fn dot<const T: usize>(
         self,
         dot: Dot,

@@ -262,7 +262,7 @@ unsafe impl<const LEVEL: u8> Simd for Neon<LEVEL> {
     ) -> [I; T] {
         let mut sums = [self.splat_int(0); T];
         // SAFETY: `self` proves the features of its level, and the caller that `dot.words` words,
-        // a multiple of four, are readable.
+        // four or eight, are readable.
         unsafe {
             let fours: [[_; 2]; T] = std::array::from_fn(|t| {
                 [0, 4 * dot.words - 16]

@@ -117,9 +117,10 @@ fn check_parts<S: Simd>(s: S, rng: &mut StdRng) {
     // SAFETY: the arrays hold two registers' worth of values, and pairs are checked for.
     unsafe {
         let (half, brain) = (s.part_f16(halves.as_ptr()), s.part_bf16(brains.as_ptr()));
-        let sums = s.part_sums([half, s.part_zero(), s.part_mul_add(half, brain, half), brain]);
-        let plain = sum(S::PART_LANES, |x| x);
-        assert_eq!(sums, [plain, 0.0, sum(S::PART_LANES, |x| x * x + x), plain]);
+        let (zero, plain) = (s.part_zero(), sum(S::PART_LANES, |x| x));
+        let (squares, both) = (s.part_mul_add(half, half, zero), s.part_mul_add(half, brain, half));
+        let square = sum(S::PART_LANES, |x| x * x);
+        assert_eq!(s.part_sums([squares, zero, both, brain]), [square, 0.0, square + plain, plain]);
         if s.has_bf16_pairs() {
             let pairs = brains.as_ptr().cast::<S::Part>().read_unaligned();
             let sums = s.part_sums([s.part_dot_bf16(pairs, pairs, half); 4]);
