@@ -9,12 +9,13 @@ use std::ops::Range;
 
 use candle_core::Result;
 
+use super::activation::activate;
 use super::buffer::{Buffer, row_of};
 use super::grouping::{self, Group, Grouping, Held, Pick};
 use super::matmul::inputs::{Form, Inputs};
 use super::matmul::{self, Slice, Weights};
+use super::pool;
 use super::simd::{LANES, Lanes, Simd, floats_mut};
-use super::{math, pool};
 use crate::spec::{Activation, ExpertsSpec, Matrices, Mlp};
 
 /// The most rows in a job of each pass. The results of all its tokens stay in L2.
@@ -198,38 +199,6 @@ fn first_pass<S: Simd>(s: S, groups: &[(&Set, &Group)], parallel: bool) {
             );
         }
     });
-}
-
-#[inline(always)]
-pub(super) fn activate<S: Simd>(
-    s: S,
-    activation: Activation,
-    gate: S::F,
-    up: Option<S::F>,
-) -> S::F {
-    let (mut gate, mut factor) = (gate, up.unwrap_or(gate));
-    if let Activation::ClampedSilu { limit } | Activation::SwigluOai { limit, .. } = activation {
-        gate = s.min(s.splat(limit as f32), gate);
-        factor = math::clamp(s, factor, limit as f32);
-    }
-    let value = match activation {
-        Activation::Silu | Activation::ClampedSilu { .. } => math::times_sigmoid(s, gate, gate),
-        Activation::GeluTanh => {
-            // (1 + tanh(z)) / 2 is sigmoid(2z).
-            const TWICE_SQRT_2_OVER_PI: f32 = 1.595_769_2;
-            let cubic = s.mul_add(s.mul(gate, gate), s.splat(0.044715), s.splat(1.0));
-            math::times_sigmoid(s, gate, s.mul(s.mul(gate, s.splat(TWICE_SQRT_2_OVER_PI)), cubic))
-        }
-        Activation::Relu2 => {
-            let positive = s.max(s.splat(0.0), gate);
-            s.mul(positive, positive)
-        }
-        Activation::SwigluOai { alpha, .. } => {
-            factor = s.add(factor, s.splat(1.0));
-            math::times_sigmoid(s, gate, s.mul(gate, s.splat(alpha as f32)))
-        }
-    };
-    if up.is_some() { s.mul(value, factor) } else { value }
 }
 
 /// # Safety

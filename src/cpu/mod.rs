@@ -1,6 +1,8 @@
 //! The CPU backend: kernels that are generic over an instruction set.
 
+mod activation;
 mod buffer;
+mod dequantize;
 mod experts;
 mod gradient;
 mod grouping;
@@ -18,6 +20,7 @@ use candle_core::{CpuStorage, DType, Result, bail};
 
 use crate::spec::Spec;
 use buffer::{Buffer, Output};
+pub(crate) use dequantize::dequantize;
 use simd::{Kernel, Simd};
 pub(crate) use tier::Tier;
 

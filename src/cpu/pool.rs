@@ -1,5 +1,6 @@
 //! Jobs on candle's thread pool.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -10,6 +11,9 @@ pub(crate) fn threads() -> usize {
     barrier_pool().n_workers() + 1
 }
 
+/// Jobs for each thread, at the end, that none claims early: that would unbalance the threads.
+const UNCLAIMED_JOBS: usize = 3;
+
 /// Hands out each number below a count once.
 pub(crate) struct Jobs {
     next: AtomicUsize,
@@ -17,10 +21,16 @@ pub(crate) struct Jobs {
 }
 
 impl Jobs {
+    /// Each job's share of `0..len`, when that is cut into runs of `per_job`.
+    #[inline(always)]
+    pub fn shares(&self, len: usize, per_job: usize) -> impl Iterator<Item = Range<usize>> {
+        self.map(move |job| job * per_job..len.min((job + 1) * per_job))
+    }
+
     /// Each job with the one that this thread will run after it, so that its data can be
-    /// prefetched. The last few are not claimed early, since that would unbalance the threads.
+    /// prefetched.
     pub fn with_next(mut self: &Self) -> impl Iterator<Item = (usize, Option<usize>)> {
-        let (reserve, mut claimed) = (3 * threads(), None);
+        let (reserve, mut claimed) = (UNCLAIMED_JOBS * threads(), None);
         std::iter::from_fn(move || {
             let job = claimed.take().or_else(|| self.next())?;
             if job + reserve < self.count {

@@ -6,8 +6,8 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
 
 use super::within;
-use crate::cpu::{memory, pool};
-use crate::format::{Format, decode::decode};
+use crate::cpu::{dequantize, memory, pool};
+use crate::format::Format;
 use crate::ops::weights::{ExpertWeights, WeightsWriter, with_bytes};
 use crate::spec::checked_shape;
 
@@ -395,9 +395,7 @@ impl<'a> Checkpoint<'a> {
                     writer.write_bytes(expert, &blocks)?;
                     continue;
                 }
-                let mut floats = memory::zeroed::<f32>(n * k)?;
-                decode(STORED, &blocks, &mut floats);
-                let matrix = Tensor::from_vec(floats, (n, k), &Device::Cpu)?;
+                let matrix = Tensor::from_vec(dequantize(STORED, &blocks)?, (n, k), &Device::Cpu)?;
                 within(self.path(name), writer.write_floats(expert, &matrix))?;
             }
             writer.finish(self.vb.device())

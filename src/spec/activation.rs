@@ -47,14 +47,12 @@ impl Activation {
     }
 
     pub(crate) fn curve(self) -> Curve {
-        // (1 + tanh(z)) / 2 is sigmoid(2z).
-        const TWICE_SQRT_2_OVER_PI: f32 = 1.595_769_2;
         let silu = Curve { linear: 1.0, cubic: 0.0, limit: f32::INFINITY, shift: 0.0 };
         match self {
             Self::Silu | Self::Relu2 => silu,
             Self::GeluTanh => Curve {
-                linear: TWICE_SQRT_2_OVER_PI,
-                cubic: TWICE_SQRT_2_OVER_PI * 0.044715,
+                linear: Curve::GELU_LINEAR,
+                cubic: Curve::GELU_LINEAR * Curve::GELU_BEND,
                 ..silu
             },
             Self::ClampedSilu { limit } => Curve { limit: limit as f32, ..silu },
@@ -73,4 +71,11 @@ pub(crate) struct Curve {
     pub cubic: f32,
     pub limit: f32,
     pub shift: f32,
+}
+
+impl Curve {
+    /// GELU's `linear`: twice the root of 2 / π, since `(1 + tanh(z)) / 2` is `sigmoid(2z)`.
+    pub const GELU_LINEAR: f32 = 1.595_769_2;
+    /// GELU's `cubic` over its `linear`.
+    pub const GELU_BEND: f32 = 0.044715;
 }

@@ -1,11 +1,10 @@
-//! An expert's activation as a step of its own, and its derivatives.
+//! An expert's activation as a step of its own, forward and backward.
 
 use super::{BLANK, PIECE, for_rows, read, runs};
+use crate::cpu::activation::{activate, derivatives};
 use crate::cpu::buffer::{Buffer, row_of};
-use crate::cpu::experts::activate;
-use crate::cpu::math;
 use crate::cpu::simd::{LANES, Simd};
-use crate::spec::{Activation, ActivationSpec, Curve};
+use crate::spec::ActivationSpec;
 
 /// # Safety
 /// `buffers` are the live storages of `spec`. The outputs are writable, of the spec's sizes, and no
@@ -70,31 +69,4 @@ pub(super) unsafe fn run<S: Simd>(
             },
         );
     });
-}
-
-/// The activation, and its derivatives by `gate` and by `up`. A value on its limit counts as within.
-#[inline(always)]
-fn derivatives<S: Simd>(
-    s: S,
-    (activation, curve): (Activation, Curve),
-    gate: S::F,
-    up: Option<S::F>,
-) -> [S::F; 3] {
-    let (zero, one) = (s.splat(0.0), s.splat(1.0));
-    let Curve { linear, cubic, limit, shift } = curve;
-    let g = s.min(s.splat(limit), gate);
-    let (value, slope) = if activation == Activation::Relu2 {
-        let positive = s.max(zero, g);
-        (s.mul(positive, positive), s.add(positive, positive))
-    } else {
-        let bend = s.mul(s.mul(g, s.splat(cubic)), g);
-        let sigmoid = math::times_sigmoid(s, one, s.mul(g, s.add(bend, s.splat(linear))));
-        let (value, rate) = (s.mul(g, sigmoid), s.mul_add(bend, s.splat(3.0), s.splat(linear)));
-        (value, s.mul_add(s.mul(value, s.sub(one, sigmoid)), rate, sigmoid))
-    };
-    let slope = s.select(s.gt(gate, s.splat(limit)), zero, slope);
-    let Some(up) = up else { return [value, slope, zero] };
-    let factor = s.add(math::clamp(s, up, limit), s.splat(shift));
-    let by_up = s.select(s.gt(math::abs(s, up), s.splat(limit)), zero, value);
-    [s.mul(value, factor), s.mul(slope, factor), by_up]
 }

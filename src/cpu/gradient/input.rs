@@ -7,10 +7,10 @@
 use candle_core::Result;
 
 use super::block::{BLANK_TILE, Block, DEPTH, HEIGHT, ROWS_AHEAD, Tile, WIDTH};
-use super::{BLANK, Piece, for_rows, picks, read, row_for, runs, scale_of};
+use super::{BLANK, Piece, for_rows, picks, read, row_for, runs};
 use crate::cpu::buffer::{Buffer, Run};
 use crate::cpu::grouping::Pick;
-use crate::cpu::matmul::{self, Weights};
+use crate::cpu::matmul::{self, Weights, scale_of};
 use crate::cpu::pool;
 use crate::cpu::simd::{LANES, Lanes, Simd, floats};
 use crate::spec::{InputGradientSpec, Matrices};

@@ -16,7 +16,7 @@ use super::buffer::{Buffer, Output, Run, row_of};
 use super::grouping::{Grouping, Held, Pick};
 use super::pool;
 use super::simd::{LANES, Lanes, Simd};
-use crate::spec::{GradientSpec, PairRows, Pairs, Rows};
+use crate::spec::{GradientSpec, PairRows, Pairs};
 
 /// Entries of a row that a kernel holds at a time.
 const PIECE: usize = 256;
@@ -58,7 +58,7 @@ pub(super) unsafe fn run<S: Simd>(
 fn for_rows(count: usize, len: usize, body: &(dyn Fn(Range<usize>) + Sync)) {
     let per_job = JOB_ENTRIES.div_ceil(len.max(1));
     pool::run(count.div_ceil(per_job), true, &|jobs| {
-        jobs.for_each(|job| body(job * per_job..count.min((job + 1) * per_job)));
+        jobs.shares(count, per_job).for_each(body);
     });
 }
 
@@ -104,12 +104,4 @@ unsafe fn picks(pairs: &Pairs, buffers: &[Buffer]) -> Result<Vec<Pick>> {
 #[inline(always)]
 fn row_for(buffers: &[Buffer], rows: &PairRows, pick: &Pick) -> Run {
     row_of(buffers, &rows.rows, pick.token * rows.per_token + pick.slot % rows.per_token)
-}
-
-/// # Safety
-/// `scale` is a view of `buffers`, with an entry for `expert`.
-#[inline(always)]
-unsafe fn scale_of(buffers: &[Buffer], scale: Option<&Rows>, expert: usize) -> f32 {
-    // SAFETY: the caller's promise.
-    scale.map_or(1.0, |rows| unsafe { row_of(buffers, rows, 0).get(expert) } as f32)
 }

@@ -8,9 +8,10 @@ use std::array::from_fn;
 use candle_core::Result;
 
 use super::block::{BLANK_TILE, Block, DEPTH, HEIGHT, ROWS_AHEAD, Tile, WIDTH};
-use super::{BLANK, Piece, picks, read, row_for, runs, scale_of};
+use super::{BLANK, Piece, picks, read, row_for, runs};
 use crate::cpu::buffer::{Buffer, Run};
 use crate::cpu::grouping::Pick;
+use crate::cpu::matmul::scale_of;
 use crate::cpu::pool;
 use crate::cpu::simd::{LANES, Lanes, Simd, floats};
 use crate::spec::WeightGradientSpec;

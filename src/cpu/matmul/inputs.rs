@@ -132,7 +132,7 @@ impl Inputs {
                 #[inline(always)]
                 || {
                     let mut piece = [Lanes::ZERO; PIECE / LANES];
-                    for row in jobs.flat_map(|job| job * per_job..rows.min((job + 1) * per_job)) {
+                    for row in jobs.shares(rows, per_job).flatten() {
                         let source = source(row);
                         for first in (0..len).step_by(PIECE) {
                             let count = PIECE.min(len - first);

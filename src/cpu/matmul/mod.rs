@@ -16,7 +16,7 @@ use super::buffer::{Buffer, row_of};
 use super::pool;
 use super::simd::{LANES, Lanes, Simd};
 use crate::format::{Format, panel::PANEL_ROWS};
-use crate::spec::Matrices;
+use crate::spec::{Matrices, Rows};
 use inputs::{BLOCK, Form};
 
 /// Below this many multiplications, waking the pool costs more than it saves.
@@ -33,6 +33,16 @@ pub(super) fn worth_threads(picks: usize, weights: &Matrices) -> bool {
 pub(super) fn rows_per_job(n: usize, groups: usize, most: usize) -> usize {
     let pieces = (JOBS_PER_THREAD * pool::threads()).div_ceil(groups.max(1)).max(n.div_ceil(most));
     n.div_ceil(pieces).next_multiple_of(BLOCK).max(BLOCK)
+}
+
+/// The factor of `expert`'s outputs.
+///
+/// # Safety
+/// `scale` is a view of `buffers`, with an entry for `expert`.
+#[inline(always)]
+pub(super) unsafe fn scale_of(buffers: &[Buffer], scale: Option<&Rows>, expert: usize) -> f32 {
+    // SAFETY: the caller's promise.
+    scale.map_or(1.0, |rows| unsafe { row_of(buffers, rows, 0).get(expert) } as f32)
 }
 
 /// What a kernel multiplies: `rows` rows of `k` weights by some tokens.
@@ -201,10 +211,7 @@ impl Slice<'_> {
     fn scale_and_bias<S: Simd>(&self, s: S, gains: &[f32], out: &mut [Lanes]) {
         let Weights { spec, buffers } = self.weights;
         // SAFETY: the scale has an entry for each expert.
-        let scale = spec
-            .scale
-            .as_ref()
-            .map_or(1.0, |rows| unsafe { row_of(buffers, rows, 0).get(self.expert) } as f32);
+        let scale = unsafe { scale_of(buffers, spec.scale.as_ref(), self.expert) };
         for (vector, first) in self.rows.clone().step_by(LANES).enumerate() {
             let mut bias = [Lanes::ZERO];
             if let Some(rows) = &spec.bias {

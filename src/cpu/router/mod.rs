@@ -9,6 +9,10 @@ use crate::spec::{GroupScore, Groups, RouterSpec, Scoring};
 
 /// Logits in a job; one job runs without the pool.
 const JOB_LOGITS: usize = 4096;
+/// Jobs grow rather than pass this many.
+const JOBS_PER_THREAD: usize = 8;
+/// Vectors of scores that are added in f32, which bounds the rounding error of their sum.
+const SUM_RUN: usize = 64;
 const NOTHING: f32 = f32::NEG_INFINITY;
 
 /// Writes `spec.tokens * spec.k` F32 `weights` and U32 `ids`.
@@ -23,7 +27,8 @@ pub(super) unsafe fn run<S: Simd>(
     weights: Buffer,
     ids: Buffer,
 ) {
-    let per_job = JOB_LOGITS.div_ceil(spec.experts).max(spec.tokens / (8 * pool::threads()));
+    let per_job =
+        JOB_LOGITS.div_ceil(spec.experts).max(spec.tokens / (JOBS_PER_THREAD * pool::threads()));
     pool::run(spec.tokens.div_ceil(per_job), true, &|jobs| {
         s.run(
             #[inline(always)]
@@ -44,8 +49,8 @@ pub(super) unsafe fn run<S: Simd>(
                 let mut token =
                     Token { logits, scores, bias, kept, picked, best, groups, spare: Vec::new() };
 
-                for job in jobs {
-                    for t in job * per_job..spec.tokens.min((job + 1) * per_job) {
+                for tokens in jobs.shares(spec.tokens, per_job) {
+                    for t in tokens {
                         // SAFETY: `t` is a token, and this job alone writes its `k` results.
                         unsafe {
                             row_of(buffers, &spec.logits, t).read(
@@ -114,8 +119,7 @@ fn score<S: Simd>(s: S, scoring: Scoring, logit: S::F, top: f32) -> S::F {
 #[inline(always)]
 fn score_all<S: Simd>(s: S, scoring: Scoring, values: &mut [Lanes], top: f32) -> f32 {
     let mut total = 0.0;
-    // Short runs bound the rounding error of the sum.
-    for run in values.chunks_mut(64) {
+    for run in values.chunks_mut(SUM_RUN) {
         let mut sums = s.splat(0.0);
         for lanes in run {
             s.store(lanes, score(s, scoring, s.load(lanes), top));

@@ -3,6 +3,7 @@
 use std::arch::{asm, x86_64::*};
 use std::mem::transmute;
 
+use super::x86::{max_of_eight, sum_of_eight, sum_of_halves};
 use super::{Dot, LANE_NUMBERS, LANES, PAIR_SUM, Simd, features, intrinsics, unroll};
 
 features!(is_x86_feature_detected: "avx2", "fma", "f16c", "bmi1", "popcnt");
@@ -64,18 +65,8 @@ unsafe impl Simd for Avx2 {
         fn mul_add(a: F, b: F, c: F) -> F { both!(_mm256_fmadd_ps, a, b, c) }
         fn max(a: F, b: F) -> F { both!(_mm256_max_ps, a, b) }
         fn min(a: F, b: F) -> F { both!(_mm256_min_ps, a, b) }
-        fn reduce_max(a: F) -> f32 {
-            let eight = _mm256_max_ps(a[0], a[1]);
-            let four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
-            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
-            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
-        }
-        fn reduce_sum(a: F) -> f32 {
-            let eight = _mm256_add_ps(a[0], a[1]);
-            let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
-            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
-            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
-        }
+        fn reduce_max(a: F) -> f32 { max_of_eight(_mm256_max_ps(a[0], a[1])) }
+        fn reduce_sum(a: F) -> f32 { sum_of_eight(_mm256_add_ps(a[0], a[1])) }
 
         fn gt(a: F, b: F) -> F { both!(_mm256_cmp_ps::<_CMP_GT_OQ>, a, b) }
         fn ge(a: F, b: F) -> F { both!(_mm256_cmp_ps::<_CMP_GE_OQ>, a, b) }
@@ -135,9 +126,7 @@ unsafe impl Simd for Avx2 {
             let ab = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
             let cd = _mm256_add_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
             let low = _mm256_shuffle_ps::<0b01_00_01_00>(ab, cd);
-            let all = _mm256_add_ps(low, _mm256_shuffle_ps::<0b11_10_11_10>(ab, cd));
-            let sums = _mm_add_ps(_mm256_castps256_ps128(all), _mm256_extractf128_ps::<1>(all));
-            transmute::<__m128, [f32; 4]>(sums)
+            sum_of_halves(_mm256_add_ps(low, _mm256_shuffle_ps::<0b11_10_11_10>(ab, cd)))
         }
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }

@@ -3,6 +3,7 @@
 use std::arch::{asm, x86_64::*};
 use std::mem::transmute;
 
+use super::x86::{max_of_eight, sum_of_eight, sum_of_halves};
 use super::{Dot, LANES, Simd, features, intrinsics, unroll};
 
 features!(is_x86_feature_detected: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni", "bmi1", "popcnt");
@@ -70,16 +71,10 @@ unsafe impl Simd for Avx512 {
         fn max(a: F, b: F) -> F { _mm512_max_ps(a, b) }
         fn min(a: F, b: F) -> F { _mm512_min_ps(a, b) }
         fn reduce_max(a: F) -> f32 {
-            let eight = _mm256_max_ps(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a));
-            let four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
-            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
-            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+            max_of_eight(_mm256_max_ps(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a)))
         }
         fn reduce_sum(a: F) -> f32 {
-            let eight = _mm256_add_ps(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a));
-            let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
-            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
-            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+            sum_of_eight(_mm256_add_ps(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a)))
         }
 
         fn gt(a: F, b: F) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_GT_OQ>(a, b) }
@@ -129,9 +124,7 @@ unsafe impl Simd for Avx512 {
             let cd = _mm512_add_ps(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
             let low = _mm512_shuffle_ps::<0b01_00_01_00>(ab, cd);
             let all = _mm512_add_ps(low, _mm512_shuffle_ps::<0b11_10_11_10>(ab, cd));
-            let two = _mm256_add_ps(_mm512_castps512_ps256(all), _mm512_extractf32x8_ps::<1>(all));
-            let sums = _mm_add_ps(_mm256_castps256_ps128(two), _mm256_extractf128_ps::<1>(two));
-            transmute::<__m128, [f32; 4]>(sums)
+            sum_of_halves(_mm256_add_ps(_mm512_castps512_ps256(all), _mm512_extractf32x8_ps::<1>(all)))
         }
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }

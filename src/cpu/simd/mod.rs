@@ -13,6 +13,8 @@ pub(super) mod neon;
 pub(super) mod portable;
 #[cfg(test)]
 mod tests;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 use bytemuck::{Pod, Zeroable};
 

@@ -14,13 +14,17 @@ const TILE_VECTORS: usize = 4096;
 /// Vectors side by side in a tile. CPUs fetch cache lines in pairs, which threads must not share.
 const MIN_WIDTH: usize = 4;
 const MAX_WIDTH: usize = 16;
+/// Vectors in a job of small tiles, so that claiming it costs little beside them.
+const JOB_VECTORS: usize = 256;
+/// Fewer neighbouring rows leave most lanes empty, which pays only if the rows are shorter still.
+const MIN_INNER: usize = 4;
 /// Entries by which prefetching leads a tile's reads and writes.
 const AHEAD: usize = 8;
 /// Weights are summed in runs of this many, and runs in runs, to bound rounding error.
 const SUM_RUN: usize = 32;
 
 pub(super) fn suits(spec: &SoftmaxSpec) -> bool {
-    spec.inner > 1 && spec.len <= MAX_LEN && spec.inner >= spec.len.min(4)
+    spec.inner > 1 && spec.len <= MAX_LEN && spec.inner >= spec.len.min(MIN_INNER)
 }
 
 /// How many rows from `row` on are evenly spaced in `rows`.
@@ -43,10 +47,10 @@ pub(super) fn run<S: Simd>(s: S, call: Call) {
     let tile_rows = width * LANES;
     let tiles_across = spec.inner.div_ceil(tile_rows);
     let tiles = spec.rows / spec.inner * tiles_across;
-    let per_job = (256 / (width * spec.len)).max(1);
+    let per_job = (JOB_VECTORS / (width * spec.len)).max(1);
     pool::run(tiles.div_ceil(per_job), call.parallel(), &|jobs| {
         let mut scratch = Vec::new();
-        for index in jobs.flat_map(|job| job * per_job..tiles.min((job + 1) * per_job)) {
+        for index in jobs.shares(tiles, per_job).flatten() {
             scratch.resize(width * spec.len, Lanes::ZERO);
             let (outer, column) = (index / tiles_across, index % tiles_across * tile_rows);
             let mut row = outer * spec.inner + column;

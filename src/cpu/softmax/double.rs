@@ -9,9 +9,7 @@ const JOB_ENTRIES: usize = 4096;
 pub(super) fn run(call: Call) {
     let per_job = JOB_ENTRIES.div_ceil(call.spec.len);
     pool::run(call.spec.rows.div_ceil(per_job), call.parallel(), &|jobs| {
-        for first in jobs.map(|job| job * per_job) {
-            (first..call.spec.rows.min(first + per_job)).for_each(|row| one_row(call, row));
-        }
+        jobs.shares(call.spec.rows, per_job).flatten().for_each(|row| one_row(call, row));
     });
 }
 

@@ -1,5 +1,6 @@
 //! Softmax with vectors along the row: shares rows and their chunks out among the threads.
 
+use std::ops::Range;
 use std::sync::Mutex;
 
 use super::Call;
@@ -49,7 +50,7 @@ pub(super) fn run<S: Simd>(s: S, call: Call) {
         let entries = if keeps { len } else { len.min(CHUNK) };
         let mut scratch = Scratch::new(call, batch * entries.div_ceil(LANES));
         let mut masses = vec![NO_MASS; if chunks > 1 { chunks } else { 0 }];
-        for rows in jobs.map(|job| job * per_job..rows.min((job + 1) * per_job)) {
+        for rows in jobs.shares(rows, per_job) {
             if chunks == 1 {
                 let done = plain_rows(s, call, rows.clone(), batch, &mut scratch.values);
                 short_rows(s, call, done..rows.end, batch, &mut scratch);
@@ -69,7 +70,7 @@ pub(super) fn run<S: Simd>(s: S, call: Call) {
 fn plain_rows<S: Simd>(
     s: S,
     call: Call,
-    rows: std::ops::Range<usize>,
+    rows: Range<usize>,
     batch: usize,
     values: &mut [Lanes],
 ) -> usize {
@@ -125,13 +126,7 @@ fn plain_rows<S: Simd>(
     )
 }
 
-fn short_rows<S: Simd>(
-    s: S,
-    call: Call,
-    rows: std::ops::Range<usize>,
-    batch: usize,
-    scratch: &mut Scratch,
-) {
+fn short_rows<S: Simd>(s: S, call: Call, rows: Range<usize>, batch: usize, scratch: &mut Scratch) {
     let (values, masks) = (&mut scratch.values[..], &mut scratch.masks[..]);
     s.run(
         #[inline(always)]

@@ -16,13 +16,10 @@ use memmap2::Mmap;
 
 use self::header::{Entry, Header};
 use super::within;
-use crate::cpu::{memory, pool};
-use crate::format::{Format, decode::decode};
+use crate::cpu::{dequantize, memory};
+use crate::format::Format;
 use crate::ops::weights::{ExpertWeights, WeightsWriter};
 use crate::spec::checked_shape;
-
-/// Weights that one job dequantises: whole blocks of every format.
-const DECODE_CHUNK: usize = 1 << 16;
 
 /// The GGUF types that are no [`Format`], so that errors can name them.
 #[rustfmt::skip]
@@ -181,12 +178,7 @@ impl Gguf {
     /// If it is missing, or has a type that is no [`Format`].
     pub fn tensor(&self, name: &str, device: &Device) -> Result<Tensor> {
         let (format, dims, bytes) = within("Gguf::tensor", self.stored(name))?;
-        let mut values = memory::zeroed::<f32>(dims.iter().product())?;
-        pool::for_each_chunk(&mut values, DECODE_CHUNK, |index, values| {
-            let blocks = &bytes[index * format.row_bytes(DECODE_CHUNK)..];
-            decode(format, &blocks[..format.row_bytes(values.len())], values);
-        });
-        Tensor::from_vec(values, dims, device)
+        Tensor::from_vec(dequantize(format, bytes)?, dims, device)
     }
 
     /// The tensor `name` as candle's own quantised tensor, for a `QMatMul`.

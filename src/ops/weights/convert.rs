@@ -5,9 +5,9 @@ use candle_core::{DType, Device, Result, Tensor, bail, quantized::QTensor};
 use super::host::WeightsWriter;
 use super::transfer::{move_to, with_bytes};
 use super::{ExpertWeights, stack_dims};
-use crate::cpu::{memory, pool};
+use crate::cpu::{dequantize, memory};
+use crate::format::Format;
 use crate::format::panel::{self, PANEL_ROWS};
-use crate::format::{Format, decode::decode};
 use crate::ops::copy;
 use crate::spec::{FLOAT_TYPES, check_dtype, checked_shape};
 
@@ -102,13 +102,7 @@ impl ExpertWeights {
         if self.format.dtype().is_some() {
             return copy::to_dtype(&self.stored, DType::F32);
         }
-        let (format, (experts, n, k)) = (self.format, self.dims);
-        let bytes = self.to_bytes()?;
-        let mut values = memory::zeroed::<f32>(experts * n * k)?;
-        pool::for_each_chunk(&mut values, PANEL_ROWS * k, |index, values| {
-            let blocks = &bytes[index * PANEL_ROWS * format.row_bytes(k)..];
-            decode(format, &blocks[..format.row_bytes(values.len())], values);
-        });
+        let values = dequantize(self.format, &self.to_bytes()?)?;
         move_to(&Tensor::from_vec(values, self.dims, &Device::Cpu)?, self.stored.device())
     }
 }

@@ -1,0 +1,63 @@
+//! An expert's activation on vectors, and its derivatives.
+
+use super::math;
+use super::simd::Simd;
+use crate::spec::{Activation, Curve};
+
+/// Each activation takes only its own steps: the general [`Curve`] would add some to every one.
+#[inline(always)]
+pub(super) fn activate<S: Simd>(
+    s: S,
+    activation: Activation,
+    gate: S::F,
+    up: Option<S::F>,
+) -> S::F {
+    let (mut gate, mut factor) = (gate, up.unwrap_or(gate));
+    if let Activation::ClampedSilu { limit } | Activation::SwigluOai { limit, .. } = activation {
+        gate = s.min(s.splat(limit as f32), gate);
+        factor = math::clamp(s, factor, limit as f32);
+    }
+    let value = match activation {
+        Activation::Silu | Activation::ClampedSilu { .. } => math::times_sigmoid(s, gate, gate),
+        Activation::GeluTanh => {
+            let cubic = s.mul_add(s.mul(gate, gate), s.splat(Curve::GELU_BEND), s.splat(1.0));
+            math::times_sigmoid(s, gate, s.mul(s.mul(gate, s.splat(Curve::GELU_LINEAR)), cubic))
+        }
+        Activation::Relu2 => {
+            let positive = s.max(s.splat(0.0), gate);
+            s.mul(positive, positive)
+        }
+        Activation::SwigluOai { alpha, .. } => {
+            factor = s.add(factor, s.splat(1.0));
+            math::times_sigmoid(s, gate, s.mul(gate, s.splat(alpha as f32)))
+        }
+    };
+    if up.is_some() { s.mul(value, factor) } else { value }
+}
+
+/// The activation, and its derivatives by `gate` and by `up`. A value on its limit counts as within.
+#[inline(always)]
+pub(super) fn derivatives<S: Simd>(
+    s: S,
+    (activation, curve): (Activation, Curve),
+    gate: S::F,
+    up: Option<S::F>,
+) -> [S::F; 3] {
+    let (zero, one) = (s.splat(0.0), s.splat(1.0));
+    let Curve { linear, cubic, limit, shift } = curve;
+    let g = s.min(s.splat(limit), gate);
+    let (value, slope) = if activation == Activation::Relu2 {
+        let positive = s.max(zero, g);
+        (s.mul(positive, positive), s.add(positive, positive))
+    } else {
+        let bend = s.mul(s.mul(g, s.splat(cubic)), g);
+        let sigmoid = math::times_sigmoid(s, one, s.mul(g, s.add(bend, s.splat(linear))));
+        let (value, rate) = (s.mul(g, sigmoid), s.mul_add(bend, s.splat(3.0), s.splat(linear)));
+        (value, s.mul_add(s.mul(value, s.sub(one, sigmoid)), rate, sigmoid))
+    };
+    let slope = s.select(s.gt(gate, s.splat(limit)), zero, slope);
+    let Some(up) = up else { return [value, slope, zero] };
+    let factor = s.add(math::clamp(s, up, limit), s.splat(shift));
+    let by_up = s.select(s.gt(math::abs(s, up), s.splat(limit)), zero, value);
+    [s.mul(value, factor), s.mul(slope, factor), by_up]
+}

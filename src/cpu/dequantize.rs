@@ -1,0 +1,20 @@
+//! Blocks in GGUF's byte layout to f32, on all threads.
+
+use candle_core::Result;
+
+use super::{memory, pool};
+use crate::format::{Format, decode::decode};
+
+/// Weights in a job: whole blocks of every format.
+const JOB_WEIGHTS: usize = 1 << 16;
+
+/// Every weight of `blocks`, which are whole.
+pub(crate) fn dequantize(format: Format, blocks: &[u8]) -> Result<Vec<f32>> {
+    let len = (blocks.len() / format.block_bytes()).saturating_mul(format.block_len());
+    let mut values = memory::zeroed(len)?;
+    pool::for_each_chunk(&mut values, JOB_WEIGHTS, |index, values| {
+        let blocks = &blocks[index * format.row_bytes(JOB_WEIGHTS)..];
+        decode(format, &blocks[..format.row_bytes(values.len())], values);
+    });
+    Ok(values)
+}
