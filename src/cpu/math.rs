@@ -99,3 +99,51 @@ pub(super) fn narrow_bf16<S: Simd>(s: S, x: S::F) -> [u16; LANES] {
     let odd = s.and(s.shr(bits, 16), s.splat_int(1));
     s.narrow_u16(s.shr(s.add_int(bits, s.add_int(odd, s.splat_int(0x7fff))), 16))
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::cpu::simd::{Kernel, Simd};
+    use crate::cpu::{Tier, math};
+
+    struct Bounds(&'static str);
+
+    impl Kernel for Bounds {
+        type Output = ();
+
+        fn run<S: Simd>(self, s: S) {
+            let check = |name: &str, x: f32, got: S::F, expected: f64, bound: f64| {
+                let error = (f64::from(s.to_array(got)[0]) / expected - 1.0).abs();
+                assert!(error <= bound, "{} {name}({x}) errs by {error:e}", self.0);
+            };
+            for step in 1..=20_000 {
+                let unit = step as f32 / 20_000.0;
+                let x = 175.0 * unit - 87.0;
+                check(
+                    "exp",
+                    x,
+                    math::exp(s, s.splat(x)),
+                    f64::from(x).exp(),
+                    3e-7 + 8e-8 * f64::from(x.abs()),
+                );
+                let x = 300.0 * unit * unit * if step % 2 == 0 { 1.0 } else { -1.0 };
+                check(
+                    "softcap",
+                    x,
+                    math::softcap(s, s.splat(x), 50.0),
+                    50.0 * (f64::from(x) / 50.0).tanh(),
+                    2e-7,
+                );
+                let expected = f64::from(unit).ln_1p() / f64::from(unit);
+                check("ln_1p_ratio", unit, math::ln_1p_ratio(s, s.splat(unit)), expected, 3e-7);
+            }
+            let exp = |x: f32| s.to_array(math::exp(s, s.splat(x)))[0];
+            assert_eq!([exp(0.0), exp(-87.71), exp(f32::NEG_INFINITY)], [1.0, 0.0, 0.0]);
+            assert!(exp(f32::NAN).is_nan());
+        }
+    }
+
+    #[test]
+    fn functions_keep_their_bounds() {
+        Tier::available().for_each(|tier| tier.run(Bounds(tier.name())));
+    }
+}

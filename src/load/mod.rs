@@ -8,6 +8,7 @@ mod from_safetensors;
 pub(crate) mod gguf;
 mod json;
 mod shard;
+mod sparse;
 
 use std::fmt::Display;
 

@@ -2,10 +2,10 @@
 //! lacks, MXFP4 among them, and reads no split files.
 
 mod header;
+mod parts;
 
 use std::collections::HashMap;
 use std::fmt;
-use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,7 +14,8 @@ use candle_core::quantized::{QTensor, ggml_file::qtensor_from_ggml, gguf_file::V
 use candle_core::{Device, Result, Tensor, bail};
 use memmap2::Mmap;
 
-use self::header::{Entry, Header};
+use self::header::Entry;
+use self::parts::open_parts;
 use super::within;
 use crate::cpu::{dequantize, memory};
 use crate::format::Format;
@@ -75,48 +76,6 @@ pub(super) fn whole_number(value: &Value) -> Option<usize> {
         Value::I64(number) => number.try_into().ok(),
         _ => None,
     }
-}
-
-fn open_part(path: &Path) -> Result<(Mmap, Header)> {
-    let open = || {
-        if !path.metadata()?.is_file() {
-            bail!("expected a file")
-        }
-        // SAFETY: the mapping is only read, and `Gguf` documents that the file must not change.
-        let map = unsafe { Mmap::map(&File::open(path)?)? };
-        let header = Header::parse(&map)?;
-        Ok((map, header))
-    };
-    within(path.display(), open())
-}
-
-/// The number of a part, from 0, and how many there are.
-fn place_in_split(header: &Header) -> (usize, usize) {
-    let number = |key| header.metadata.get(key).and_then(whole_number);
-    (number("split.no").unwrap_or(0), number("split.count").unwrap_or(1).max(1))
-}
-
-/// Opens every part of the model that `path` is a part of, in order.
-fn open_parts(path: &Path) -> Result<Vec<(Mmap, Header)>> {
-    let given = open_part(path)?;
-    let (index, count) = place_in_split(&given.1);
-    if count == 1 {
-        return Ok(vec![given]);
-    }
-    let ending = |index: usize| format!("-{:05}-of-{count:05}.gguf", index.saturating_add(1));
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let Some(stem) = name.strip_suffix(&ending(index)) else {
-        bail!("{}: expected this part of a split file to end in {}", path.display(), ending(index))
-    };
-    let parts = (0..count).map(|index| {
-        let path = path.with_file_name(format!("{stem}{}", ending(index)));
-        let part = within(format_args!("part {} of {count}", index + 1), open_part(&path))?;
-        if place_in_split(&part.1) != (index, count) {
-            bail!("{}: its split.no and split.count disagree with its name", path.display())
-        }
-        Ok(part)
-    });
-    parts.collect()
 }
 
 impl Contents {

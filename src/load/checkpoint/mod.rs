@@ -1,12 +1,15 @@
 //! Matrices from a `VarBuilder`, in each way that checkpoints store them.
 
+mod fp8;
+mod mxfp4;
+
 use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
 
+use self::fp8::{Stored, looks_like_fp8};
 use super::within;
-use crate::cpu::{dequantize, memory, pool};
 use crate::format::Format;
 use crate::ops::weights::{ExpertWeights, WeightsWriter, with_bytes};
 use crate::spec::checked_shape;
@@ -61,42 +64,6 @@ impl Part {
     }
 }
 
-/// Matrices `[E, _, _]` as the checkpoint has them.
-struct Stored {
-    values: Tensor,
-    /// For FP8: `[E, _, _]`, and the block that each covers.
-    factors: Option<(Tensor, usize, usize)>,
-}
-
-impl Stored {
-    /// Matrix `index`, as floats.
-    fn matrix(&self, index: usize) -> Result<Tensor> {
-        let values = self.values.get(index)?;
-        let Some((factors, block_rows, block_columns)) = &self.factors else { return Ok(values) };
-        let (rows, columns) = values.dims2()?;
-        let factors = factors.get(index)?.to_vec2::<f32>()?;
-        let mut floats = values.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>()?;
-        pool::for_each_chunk(&mut floats, rows.min(*block_rows) * columns, |band, floats| {
-            for row in floats.chunks_mut(columns) {
-                for (block, factor) in row.chunks_mut(*block_columns).zip(&factors[band]) {
-                    block.iter_mut().for_each(|value| *value *= factor);
-                }
-            }
-        });
-        Tensor::from_vec(floats, (rows, columns), &Device::Cpu)
-    }
-}
-
-/// Whether the first weights all have E4M3's three bits of mantissa, as those of a wider type never
-/// do. A `VarBuilder` casts what it reads, and does not tell from which type.
-fn looks_like_fp8(values: &Tensor) -> Result<bool> {
-    let values = values.flatten_all()?;
-    let sample = values.narrow(0, 0, values.elem_count().min(4096))?;
-    let sample = sample.to_dtype(DType::F32)?.to_vec1::<f32>()?;
-    Ok(sample.iter().any(|&value| value != 0.0)
-        && sample.iter().all(|value| value.to_bits().trailing_zeros() >= 20))
-}
-
 /// The tensors under one prefix.
 #[derive(Clone)]
 pub(super) struct Checkpoint<'a> {
@@ -146,10 +113,6 @@ impl<'a> Checkpoint<'a> {
 
     pub fn has(&self, name: &str) -> bool {
         !self.claims_any_name && self.vb.contains_tensor(name)
-    }
-
-    pub fn has_mxfp4(&self, name: &str) -> bool {
-        self.has(&format!("{name}_blocks")) || self.has(&format!("{name}_scales"))
     }
 
     pub fn path(&self, name: &str) -> String {
@@ -359,59 +322,6 @@ impl<'a> Checkpoint<'a> {
             true => weights.bias(&self.f32(&bias, &[n], Init::Const(0.0))?.unsqueeze(0)?),
             false => Ok(weights),
         }
-    }
-
-    /// gpt-oss's MXFP4 tensor `name` `[E, N, K]`, whose rows belong to `ways` projections in turn.
-    pub fn mxfp4(
-        &self,
-        name: &str,
-        (count, rows, k): (usize, usize, usize),
-        ways: usize,
-    ) -> Result<Vec<ExpertWeights>> {
-        const STORED: Format = Format::MXFP4;
-        STORED.check_row_len(&self.path(name), k)?;
-        let (n, row_blocks) = (rows / ways, k / STORED.block_len());
-        let read = |leaf: &str, dims: &[usize]| {
-            self.get(&format!("{name}_{leaf}"), dims, Init::Const(0.0), DType::U8, &Device::Cpu)
-        };
-        let codes = read("blocks", &[count, rows, row_blocks, 16])?;
-        let scales = read("scales", &[count, rows, row_blocks])?;
-        let format = self.format.unwrap_or(STORED);
-        let mut blocks = memory::zeroed::<u8>(n * STORED.row_bytes(k))?;
-        let projection = |way: usize| {
-            let mut writer = self.writer(name, format, (count, n, k))?;
-            for expert in 0..count {
-                let scales = scales.get(expert)?.flatten_all()?.to_vec1::<u8>()?;
-                with_bytes(&codes.get(expert)?, |codes| {
-                    pool::for_each_chunk(&mut blocks, STORED.row_bytes(k), |row, blocks| {
-                        let first = (row * ways + way) * row_blocks;
-                        let source = codes[16 * first..].chunks_exact(16).zip(&scales[first..]);
-                        for (block, (codes, &scale)) in blocks.chunks_exact_mut(17).zip(source) {
-                            repack_mxfp4(scale, codes, block);
-                        }
-                    });
-                })?;
-                if format == STORED {
-                    writer.write_bytes(expert, &blocks)?;
-                    continue;
-                }
-                let matrix = Tensor::from_vec(dequantize(STORED, &blocks)?, (n, k), &Device::Cpu)?;
-                within(self.path(name), writer.write_floats(expert, &matrix))?;
-            }
-            writer.finish(self.vb.device())
-        };
-        (0..ways).map(projection).collect()
-    }
-}
-
-/// The checkpoint's byte `j` holds weights `2j` and `2j + 1`. GGUF's, after the scale, holds
-/// weights `j` and `j + 16`.
-fn repack_mxfp4(scale: u8, codes: &[u8], block: &mut [u8]) {
-    block[0] = scale;
-    for j in 0..8 {
-        let (low, high) = (codes[j], codes[j + 8]);
-        block[1 + 2 * j] = (low & 0x0f) | (high << 4);
-        block[2 + 2 * j] = (low >> 4) | (high & 0xf0);
     }
 }
 
