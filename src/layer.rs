@@ -8,7 +8,7 @@ use crate::ops::experts::{Experts, Projection};
 use crate::ops::mul_mat_id::project;
 use crate::ops::router::{Router, Routing};
 use crate::ops::weights::ExpertWeights;
-use crate::spec::{ACTIVATION_TYPES, check_device, check_dtype};
+use crate::spec::{check_device, count_tokens};
 
 const OP: &str = "MoeLayer";
 
@@ -191,12 +191,8 @@ impl MoeLayer {
 
     /// `xs`, checked, as F32: a layer of several steps rounds only its result.
     fn widened(&self, xs: &Tensor) -> Result<Tensor> {
-        let hidden = self.gate.dims().2;
-        check_dtype(OP, "xs", xs, ACTIVATION_TYPES)?;
+        count_tokens(OP, xs, self.gate.dims().2)?;
         check_device(OP, "xs", xs, self.gate.stored())?;
-        if xs.dims().last() != Some(&hidden) {
-            bail!("{OP}: expected xs of shape [.., {hidden}], got {:?}", xs.dims())
-        }
         copy::to_dtype(xs, DType::F32)
     }
 

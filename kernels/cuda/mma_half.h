@@ -17,8 +17,7 @@ KERNEL(prepare_half, 128, 8, PrepareArgs, IN(1, u8, xs), OUT(2, u8, prepared)) {
     for (u32 column = 8 * t.lane; column < args.k; column += 8 * WARP) {
         largest = largest_bits(load_input(args, xs, start, column), largest);
     }
-    UNROLL for (u32 mask = 1; mask < WARP; mask *= 2) largest = greater(largest, shuffle_xor(largest, mask));
-    const u32 exponent = greater(largest >> 23, 15u) - 14;
+    const u32 exponent = greater(warp_max_u32(largest) >> 23, 15u) - 14;
     const float inverse = bits_to_float((254 - exponent) << 23);
     if (t.lane == 0) ((float*)prepared)[args.factor_offset + row] = bits_to_float(exponent << 23);
 #else
@@ -26,10 +25,8 @@ KERNEL(prepare_half, 128, 8, PrepareArgs, IN(1, u8, xs), OUT(2, u8, prepared)) {
 #endif
     for (u32 column = 8 * t.lane; column < args.k; column += 8 * WARP) {
         const Floats<8> values = load_input(args, xs, start, column);
-        Words<4> words = {};
-        UNROLL for (int i = 0; i < 8; i++) {
-            words.at[i / 2] |= u32(JOIN(float_to_, VARIANT)(values.at[i] * inverse)) << (16 * (i % 2));
-        }
+        Words<4> words;
+        UNROLL for (int i = 0; i < 4; i++) words.at[i] = JOIN(pack_, VARIANT)(values.at[2 * i] * inverse, values.at[2 * i + 1] * inverse);
         *(Words<4>*)(prepared + row * args.stride + 2 * column) = words;
     }
 }

@@ -49,6 +49,7 @@ FN float warp_max(float value) {
 }
 
 enum : u32 { DTYPE_NONE, DTYPE_F32, DTYPE_F16, DTYPE_BF16, DTYPE_F64, DTYPE_U32, DTYPE_I32, DTYPE_I64 };
+enum : u32 { SCORING_SOFTMAX, SCORING_SIGMOID, SCORING_SQRT_SOFTPLUS };
 
 // Element `index` of a buffer of any float type. A constant `dtype` folds the branches away.
 FN float load_float(const DEVICE u8* buffer, u32 dtype, u64 index) {

@@ -18,8 +18,6 @@ struct RouterArgs {
     u32 unused;
 };
 
-enum : u32 { SCORING_SOFTMAX, SCORING_SIGMOID, SCORING_SQRT_SOFTPLUS };
-
 // A NaN ranks as -inf, and -0 as 0.
 FN u32 to_key(float value) {
     const u32 bits = float_to_bits(max32(value, -infinity()));
@@ -68,22 +66,33 @@ struct Candidate {
     u32 key, index;
 };
 
+// A lane's best two keys. Few lanes win twice, so most wins need no new look at the keys.
+struct Leaders {
+    Candidate best, next;
+};
+
 // `Words` points to shared or to device memory.
-template <class Words> FN Candidate best_of_lane(Words keys, u32 count, u32 lane) {
-    Candidate best = {0, 0};
-    for (u32 index = lane; index < count; index += WARP) {
-        if (keys[index] > best.key) best.key = keys[index], best.index = index;
+template <class Words> FN Leaders leaders_of_lane(Words keys, u32 count, u32 lane) {
+    Leaders own = {{0, 0}, {0, 0}};
+    NO_UNROLL for (u32 first = lane; first < count; first += 4 * WARP) {
+        UNROLL for (u32 i = 0; i < 4; i++) {
+            const u32 index = first + i * WARP;
+            const Candidate seen = {index < count ? (u32)keys[index] : 0u, index};
+            if (seen.key > own.best.key) own.next = own.best, own.best = seen;
+            else if (seen.key > own.next.key) own.next = seen;
+        }
     }
-    return best;
+    return own;
 }
 
-// Takes the warp's best key, the lowest index on a tie. `own` is each lane's best, and stays so.
-template <class Words> FN u32 take_best(Words keys, u32 count, u32 lane, PRIVATE Candidate& own) {
-    const u32 key = warp_max_u32(own.key);
-    const u32 index = ~warp_max_u32(own.key == key ? ~own.index : 0u);
+// Takes the warp's best key, the lowest index on a tie. `own.best` is each lane's best, and stays so.
+template <class Words> FN u32 take_best(Words keys, u32 count, u32 lane, PRIVATE Leaders& own) {
+    const u32 key = warp_max_u32(own.best.key);
+    const u32 index = ~warp_max_u32(own.best.key == key ? ~own.best.index : 0u);
     if (index % WARP == lane) {
         keys[index] = 0;
-        own = best_of_lane(keys, count, lane);
+        own.best = own.next, own.next.key = 0;
+        if (own.best.key == 0) own = leaders_of_lane(keys, count, lane);
     }
     return index;
 }
@@ -107,8 +116,8 @@ template <class Words> FN void keep_groups(CONSTANT RouterArgs& args, Spread spr
         }
         group_keys[group] = first;
     }
-    Candidate own = best_of_lane(group_keys, args.groups, lane);
-    for (u32 kept = 0; kept < args.keep; kept++) take_best(group_keys, args.groups, lane, own);
+    Leaders own = leaders_of_lane(group_keys, args.groups, lane);
+    NO_UNROLL for (u32 kept = 0; kept < args.keep; kept++) take_best(group_keys, args.groups, lane, own);
     warp_barrier();
     for (u32 expert = lane; expert < args.experts; expert += WARP) {
         if (group_keys[expert / size] != 0) keys[expert] = 0;
@@ -122,14 +131,14 @@ FN void weigh_picks(CONSTANT RouterArgs& args, Spread spread, Words picks, u32 l
     const float top = from_key(top_key), rate = args.scoring == SCORING_SQRT_SOFTPLUS ? 0.5f : 1.0f;
     const bool relative = args.renormalize && (args.scoring == SCORING_SOFTMAX || in_exponential_tail(top));
     Sum sum = {0.0f, 0.0f};
-    for (u32 slot = lane; slot < args.k; slot += WARP) {
+    NO_UNROLL for (u32 slot = lane; slot < args.k; slot += WARP) {
         const float logit = from_key(picks[slot]);
         const float share = relative ? relative_weight(logit, top, rate) : score(args, spread, logit);
         picks[slot] = float_to_bits(share);
         sum = plus(sum, share);
     }
     const float total = args.renormalize ? warp_sum(sum.value) : 1.0f;
-    for (u32 slot = lane; slot < args.k; slot += WARP) {
+    NO_UNROLL for (u32 slot = lane; slot < args.k; slot += WARP) {
         const float scaled = total > 0.0f ? bits_to_float(picks[slot]) / total * args.scale : 0.0f;
         weights[slot] = max32(min32(scaled, largest_float()), -largest_float());
     }
@@ -169,7 +178,7 @@ FN void route_token(CONSTANT RouterArgs& args, u64 token, u32 lane, Words keys, 
     }
     Spread spread = {from_key(warp_max_u32(top_key)), 1.0f};
     if (spread.top == -infinity()) {
-        for (u32 slot = lane; slot < args.k; slot += WARP) weights[slot] = 0.0f, ids[slot] = slot;
+        NO_UNROLL for (u32 slot = lane; slot < args.k; slot += WARP) weights[slot] = 0.0f, ids[slot] = slot;
         return;
     }
 
@@ -188,13 +197,13 @@ FN void route_token(CONSTANT RouterArgs& args, u64 token, u32 lane, Words keys, 
     if (args.groups > 0) keep_groups(args, spread, keys, lane);
 
     const Words picks = keys + args.experts + args.groups;
-    Candidate own = best_of_lane(keys, args.experts, lane);
-    for (u32 slot = 0; slot < args.k; slot++) {
+    Leaders own = leaders_of_lane(keys, args.experts, lane);
+    NO_UNROLL for (u32 slot = 0; slot < args.k; slot++) {
         const u32 expert = take_best(keys, args.experts, lane, own);
         if (slot % WARP == lane) picks[slot] = expert;
     }
     top_key = 0;
-    for (u32 slot = lane; slot < args.k; slot += WARP) {
+    NO_UNROLL for (u32 slot = lane; slot < args.k; slot += WARP) {
         const u32 expert = picks[slot];
         const u32 key = to_key(load_float(logits, args.logits.dtype, start + expert * args.logits.step));
         ids[slot] = expert;

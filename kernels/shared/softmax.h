@@ -87,8 +87,8 @@ FN Mass block_mass(CONSTANT SoftmaxArgs& args, Thread t, Team team, Mass own, Re
 
 // Weights are first taken against the warp's top, so that the team meets only once.
 //
-// A `BARE` softmax has no option but the logarithm and the policy, and rows of whole, aligned vectors.
-// It sums in the same order, in fewer registers.
+// A `BARE` softmax has no option but the logarithm, the policy and a positive scale, and rows of
+// whole, aligned vectors. It sums in the same order, in fewer registers.
 template <u32 REACH, u32 HELD, bool BARE>
 FN void softmax_held(CONSTANT SoftmaxArgs& args, Thread t, const DEVICE u8* xs, const DEVICE u8* mask,
                      const DEVICE u8* slopes, const DEVICE u8* sinks, DEVICE u8* out) {

@@ -107,6 +107,9 @@ FN void adjust(CONSTANT SoftmaxArgs& args, Row row, u64 first, PRIVATE Real* val
 template <bool BARE> FN void to_logits(CONSTANT SoftmaxArgs& args, Row row, u64 first, uint4 vector, PRIVATE Real* logits) {
     unpack(vector, logits);
     if (!BARE && (args.flags & FLAG_ADJUSTED)) adjust(args, row, first, logits);
+    if (BARE && (args.flags & FLAG_ADJUSTED)) {
+        UNROLL for (u32 i = 0; i < VECTOR; i++) logits[i] = real_product(logits[i], real_from_bits(args.scale));
+    }
     UNROLL for (u32 i = 0; i < VECTOR; i++) logits[i] = real_min(logits[i], infinity());
 }
 

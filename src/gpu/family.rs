@@ -19,8 +19,8 @@ pub enum Dialect {
 pub struct Family {
     /// Unique among families.
     pub name: &'static str,
-    /// Paths in `kernels/`, in order. One in `cuda/` or `metal/` is for that dialect only.
-    pub files: &'static [&'static str],
+    /// Runs of paths in `kernels/`, in order. One in `cuda/` or `metal/` is for that dialect only.
+    pub files: &'static [&'static [&'static str]],
     /// Each is compiled by itself, with `VARIANT` defined as its name and `VARIANT_<name>` as 1.
     pub variants: &'static [&'static str],
     /// The dialects that have this family.
@@ -36,7 +36,7 @@ const PRELUDE: &[&str] =
 /// Softmax, by element type.
 pub static SOFTMAX: Family = Family {
     name: "softmax",
-    files: &["shared/softmax_f32.h", "shared/softmax_row.h", "shared/softmax.h"],
+    files: &[&["shared/softmax_f32.h", "shared/softmax_row.h", "shared/softmax.h"]],
     variants: &["f32", "f16", "bf16"],
     dialects: BOTH,
 };
@@ -44,40 +44,53 @@ pub static SOFTMAX: Family = Family {
 /// The same kernels in double precision, which Metal lacks.
 pub static SOFTMAX_F64: Family = Family {
     name: "softmax_double",
-    files: &["cuda/softmax_f64.h", "shared/softmax_row.h", "shared/softmax.h"],
+    files: &[&["cuda/softmax_f64.h", "shared/softmax_row.h", "shared/softmax.h"]],
     variants: &["f64"],
     dialects: &[Dialect::Cuda],
 };
 
 /// The router.
 pub static ROUTER: Family =
-    Family { name: "router", files: &["shared/router.h"], variants: &["all"], dialects: BOTH };
+    Family { name: "router", files: &[&["shared/router.h"]], variants: &["all"], dialects: BOTH };
 
-const DECODE: &str = "shared/matmul/decode.h";
-const OPERANDS: &str = "shared/matmul/operands.h";
+/// What every kernel that takes weights builds on.
+const PRODUCTS: &[&str] = &[
+    "shared/matmul/values.h",
+    "shared/matmul/decode.h",
+    "shared/matmul/activation.h",
+    "shared/matmul/operands.h",
+];
 const TILE: &str = "shared/matmul/tile.h";
 const FLOAT_TILE: &str = "shared/matmul/float_tile.h";
 
-/// Products for a few tokens.
-pub static MATVEC: Family = Family {
-    name: "matvec",
-    files: &[DECODE, OPERANDS, "shared/matmul/matvec.h"],
-    variants: &["all"],
-    dialects: BOTH,
+const MATVEC_FILES: &[&[&str]] =
+    &[PRODUCTS, &["shared/matmul/pieces.h", "cuda/rounded_pieces.h", "shared/matmul/matvec.h"]];
+
+/// Products for a few tokens, in floats.
+pub static MATVEC: Family =
+    Family { name: "matvec", files: MATVEC_FILES, variants: &["floats"], dialects: BOTH };
+
+/// The same against activations that are rounded to 8 bits.
+pub static MATVEC_ROUNDED: Family = Family {
+    name: "matvec_rounded",
+    files: MATVEC_FILES,
+    variants: &["bytes"],
+    dialects: &[Dialect::Cuda],
 };
 
 /// Grouping by expert, tiles without matrix instructions, and the weighted sum.
 pub static TILES: Family = Family {
     name: "tiles",
     files: &[
-        DECODE,
-        OPERANDS,
-        "shared/matmul/grouping.h",
-        TILE,
-        FLOAT_TILE,
-        "shared/matmul/plain_tile.h",
-        "shared/matmul/narrow_tile.h",
-        "shared/matmul/sum.h",
+        PRODUCTS,
+        &[
+            "shared/matmul/grouping.h",
+            TILE,
+            FLOAT_TILE,
+            "shared/matmul/plain_tile.h",
+            "shared/matmul/narrow_tile.h",
+            "shared/matmul/sum.h",
+        ],
     ],
     variants: &["all"],
     dialects: BOTH,
@@ -87,13 +100,8 @@ pub static TILES: Family = Family {
 pub static MMA: Family = Family {
     name: "mma",
     files: &[
-        DECODE,
-        OPERANDS,
-        TILE,
-        "cuda/instructions.h",
-        "cuda/mma_tile.h",
-        "cuda/mma_half.h",
-        "cuda/mma_int8.h",
+        PRODUCTS,
+        &[TILE, "cuda/instructions.h", "cuda/mma_tile.h", "cuda/mma_half.h", "cuda/mma_int8.h"],
     ],
     variants: &["f16", "bf16", "int8"],
     dialects: &[Dialect::Cuda],
@@ -103,16 +111,17 @@ pub static MMA: Family = Family {
 pub static WGMMA: Family = Family {
     name: "wgmma",
     files: &[
-        DECODE,
-        OPERANDS,
-        TILE,
-        "cuda/instructions.h",
-        "cuda/mma_tile.h",
-        "cuda/wgmma/instructions.h",
-        "cuda/wgmma/rings.h",
-        "cuda/wgmma/fetch.h",
-        "cuda/wgmma/multiply.h",
-        "cuda/wgmma/tile.h",
+        PRODUCTS,
+        &[
+            TILE,
+            "cuda/instructions.h",
+            "cuda/mma_tile.h",
+            "cuda/wgmma/instructions.h",
+            "cuda/wgmma/rings.h",
+            "cuda/wgmma/fetch.h",
+            "cuda/wgmma/multiply.h",
+            "cuda/wgmma/tile.h",
+        ],
     ],
     variants: &[
         "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2K", "Q3K", "Q4K", "Q5K", "Q6K",
@@ -124,7 +133,7 @@ pub static WGMMA: Family = Family {
 /// Tiles on simdgroup matrices.
 pub static SIMDGROUP: Family = Family {
     name: "simdgroup",
-    files: &[DECODE, OPERANDS, TILE, FLOAT_TILE, "metal/simdgroup_tile.h"],
+    files: &[PRODUCTS, &[TILE, FLOAT_TILE, "metal/simdgroup_tile.h"]],
     variants: &["all"],
     dialects: &[Dialect::Metal],
 };
@@ -133,11 +142,8 @@ pub static SIMDGROUP: Family = Family {
 pub static GRADIENT: Family = Family {
     name: "gradient",
     files: &[
-        DECODE,
-        OPERANDS,
-        "shared/gradient/tiles.h",
-        "shared/gradient/pairs.h",
-        "shared/gradient/router.h",
+        PRODUCTS,
+        &["shared/gradient/tiles.h", "shared/gradient/pairs.h", "shared/gradient/router.h"],
     ],
     variants: &["all"],
     dialects: BOTH,
@@ -146,7 +152,7 @@ pub static GRADIENT: Family = Family {
 /// The backward pass of softmax. It reads and writes F16 and BF16 too.
 pub static SOFTMAX_GRADIENT: Family = Family {
     name: "softmax_gradient",
-    files: &["shared/softmax_f32.h", "shared/gradient/softmax.h"],
+    files: &[&["shared/softmax_f32.h", "shared/gradient/softmax.h"]],
     variants: &["f32"],
     dialects: BOTH,
 };
@@ -154,7 +160,7 @@ pub static SOFTMAX_GRADIENT: Family = Family {
 /// The same kernel in double precision.
 pub static SOFTMAX_GRADIENT_F64: Family = Family {
     name: "softmax_gradient_double",
-    files: &["cuda/softmax_f64.h", "shared/gradient/softmax.h"],
+    files: &[&["cuda/softmax_f64.h", "shared/gradient/softmax.h"]],
     variants: &["f64"],
     dialects: &[Dialect::Cuda],
 };
@@ -165,6 +171,7 @@ pub static FAMILIES: &[&Family] = &[
     &SOFTMAX_F64,
     &ROUTER,
     &MATVEC,
+    &MATVEC_ROUNDED,
     &TILES,
     &MMA,
     &WGMMA,
@@ -197,7 +204,8 @@ impl Family {
             Dialect::Metal => "cuda/",
         };
         let mut text = format!("#define VARIANT {variant}\n#define VARIANT_{variant} 1\n");
-        for path in PRELUDE.iter().chain(self.files).filter(|path| !path.starts_with(foreign)) {
+        let paths = PRELUDE.iter().chain(self.files.iter().copied().flatten());
+        for path in paths.filter(|path| !path.starts_with(foreign)) {
             writeln!(text, "#line 1 \"kernels/{path}\"\n{}", read(path)?)
                 .map_err(io::Error::other)?;
         }

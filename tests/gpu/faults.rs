@@ -11,7 +11,7 @@ use crate::emulator::{self, Emulator};
 
 static FAULTS: Family = Family {
     name: "faults",
-    files: &["../tests/gpu/faults.h"],
+    files: &[&["../tests/gpu/faults.h"]],
     variants: &[
         "runs",
         "wrong_space",

@@ -14,14 +14,14 @@ use crate::emulator::Emulator;
 
 static PROBES: Family = Family {
     name: "instructions",
-    files: &["cuda/instructions.h", "../tests/gpu/instructions.h"],
+    files: &[&["cuda/instructions.h", "../tests/gpu/instructions.h"]],
     variants: &["all"],
     dialects: &[Dialect::Cuda],
 };
 
 static WGMMA_PROBES: Family = Family {
     name: "wgmma_instructions",
-    files: &["cuda/instructions.h", "cuda/wgmma/instructions.h", "../tests/gpu/wgmma.h"],
+    files: &[&["cuda/instructions.h", "cuda/wgmma/instructions.h", "../tests/gpu/wgmma.h"]],
     ..PROBES
 };
 

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_moe_ops::hooks::plan::Target;
-use candle_moe_ops::{GroupScore, NonFinite, Router, Scoring, Softmax, softmax};
+use candle_moe_ops::{GroupScore, NonFinite, Router, Scoring, Softmax};
 use libtest_mimic::Trial;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
@@ -68,20 +68,36 @@ fn softmax_sweeps(target: Target) -> Result<()> {
 fn bare_softmax(target: Target) -> Result<()> {
     let long = if target.hopper { "softmax_cluster" } else { "softmax_block" };
     for (len, kernel) in [(104, "softmax_warp"), (5000, "softmax_block"), (16_376, long)] {
-        for (dtype, bound) in [(DType::F32, 2e-5), (DType::BF16, 4e-3)] {
+        for (dtype, scale, bound) in [
+            (DType::F32, 1.0, 2e-5),
+            (DType::F32, 0.3, 2e-5),
+            (DType::BF16, 1.0, 4e-3),
+            (DType::BF16, 1.7, 4e-3),
+        ] {
+            let op = Softmax::new().scale(scale);
             let shifted = random(&[3, len + 1], 4)?.to_dtype(dtype)?.narrow(1, 1, len)?;
             let mut results = Vec::new();
             for (xs, suffix) in [(shifted.force_contiguous()?, "_bare"), (shifted, "")] {
-                let name = &plan_of(target, || softmax(&xs, 1))?.launches[0].kernel.name;
+                let name = &plan_of(target, || op.apply(&xs, 1))?.launches[0].kernel.name;
                 ensure!(*name == format!("{kernel}{suffix}"), "{len} entries run {name}");
-                let plain = plan_of(Target { plain: true, ..target }, || softmax(&xs, 1))?;
+                let plain = plan_of(Target { plain: true, ..target }, || op.apply(&xs, 1))?;
                 ensure!(plain.launches[0].kernel.name == kernel);
-                let ys = Emulator::new(target).scoped(|| softmax(&xs, 1))?;
-                agree(&ys, &softmax(&xs, 1)?, bound)?;
+                let ys = Emulator::new(target).scoped(|| op.apply(&xs, 1))?;
+                agree(&ys, &op.apply(&xs, 1)?, bound)?;
                 results.push(values(&ys)?);
             }
             ensure!(results[0] == results[1], "{len} entries in {dtype:?} differ");
         }
+    }
+    Ok(())
+}
+
+/// An input of -inf stays excluded, whatever it is multiplied by.
+fn scales_keep_exclusions(target: Target) -> Result<()> {
+    let xs = Tensor::new(&[2f32, f32::NEG_INFINITY, 2.0, f32::NEG_INFINITY], &Device::Cpu)?;
+    for scale in [0.5, 0.0, -0.5, 1e-60] {
+        let ys = Emulator::new(target).scoped(|| Softmax::new().scale(scale).apply(&xs, 0))?;
+        ensure!(values(&ys)? == [0.5, 0.0, 0.5, 0.0], "a scale of {scale} gives {ys}");
     }
     Ok(())
 }
@@ -122,6 +138,7 @@ pub fn trials() -> Vec<Trial> {
         };
         add("softmax_sweeps", softmax_sweeps);
         add("bare_softmax", bare_softmax);
+        add("scales_keep_exclusions", scales_keep_exclusions);
         add("router_in_device_memory", router_in_device_memory);
         add("doubles_round_to_nearest_even", doubles_round_to_nearest_even);
     }

@@ -35,7 +35,6 @@ FN void finish_job(const Pass& pass, Thread t, const Job& job, bool valid, const
         float picked[2][4];
         pick_run(sums, run, picked);
         Floats<RESULTS> results[2];
-        
         UNROLL for (u32 own = 0; own < 2; own++) {
             const float factor = job.pairs[pair_of(run, own, t.lane)].factor;
             float values[4];
@@ -47,7 +46,7 @@ FN void finish_job(const Pass& pass, Thread t, const Job& job, bool valid, const
         UNROLL for (u32 own = 0; own < 2; own++) {
             if (pair_of(run, own, t.lane) >= count) continue;
             const u64 place = pass.out_offset + row + job.pairs[pair_of(run, own, t.lane)].pair * pass.out_stride;
-            if (!FUSED && pass.activation != NO_ACTIVATION) {
+            if (!FUSED && pass.curve.shape != NO_ACTIVATION) {
                 UNROLL for (u32 i = 0; i < RESULTS; i++) {
                     float& value = results[own].at[i];
                     const bool stored = pass.gating == GATE_IN_OUTPUT && i < rows_left;

@@ -34,28 +34,13 @@ KERNEL(sum_pairs, 256, 4, SumPairsArgs, IN(1, u8, terms), IN(2, u8, ids), IN(3, 
     store_eight(out, args.out_dtype, args.out_offset + row * args.width, column, args.width, sums, 1.0f);
 }
 
-// Grid: a warp for each pair. All rows are F32. With `g` and `u` the limited projections, the
-// activation is `g * sigmoid(g * (linear + cubic * g^2)) * (u + shift)`, or starts with `max(g, 0)^2`.
+// Grid: a warp for each pair. All rows are F32.
 struct ActivationArgs {
     DeviceRows gate, up, weights, grads;  // without a gate, `gate` is up as well
     u64 pairs;
-    u32 width, is_gated, is_relu2;
-    float linear, cubic, limit, shift;
-    u32 unused;
+    DeviceCurve curve;
+    u32 width, is_gated, unused;
 };
-
-struct Derivatives { float value, by_gate, by_up; };
-
-// Limits are comparisons, which keep a NaN. A value on its limit counts as within.
-FN Derivatives derivatives(CONSTANT ActivationArgs& args, float gate, float up) {
-    const float g = gate > args.limit ? args.limit : gate, bend = args.cubic * g * g;
-    const float share = args.is_relu2 ? (g < 0.0f ? 0.0f : g) : 1.0f / (1.0f + exp32(-g * (args.linear + bend)));
-    const float value = g * share;
-    const float slope = args.is_relu2 ? 2.0f * share : share + value * (1.0f - share) * (args.linear + 3.0f * bend);
-    const float u = up > args.limit ? args.limit : up < -args.limit ? -args.limit : up;
-    const float factor = args.is_gated ? u + args.shift : 1.0f;
-    return Derivatives{value * factor, gate > args.limit ? 0.0f : slope * factor, abs32(up) > args.limit ? 0.0f : value};
-}
 
 // The weighed activations or, with `grads`, the gradients of gate, up and the weights.
 KERNEL(activation_step, 128, 4, ActivationArgs, IN(1, u8, gate), IN(2, u8, up), IN(3, u8, weights), IN(4, u8, grads),
@@ -74,7 +59,7 @@ KERNEL(activation_step, 128, 4, ActivationArgs, IN(1, u8, gate), IN(2, u8, up), 
         Floats<8> ups = load_eight(up, DTYPE_F32, up_start, args.up.step, column, args.width), given = {};
         if (backward) given = load_eight(grads, DTYPE_F32, grads_start, args.grads.step, column, args.width);
         UNROLL for (int i = 0; i < 8; i++) {
-            const Derivatives d = derivatives(args, gates.at[i], ups.at[i]);
+            const Derivatives d = derivatives(args.curve, gates.at[i], ups.at[i], args.is_gated);
             total += given.at[i] * d.value;
             gates.at[i] = backward ? given.at[i] * d.by_gate : d.value;
             ups.at[i] = given.at[i] * d.by_up;

@@ -9,8 +9,6 @@ struct RouterGradientArgs {
     u32 unused;
 };
 
-enum : u32 { BY_SOFTMAX, BY_SIGMOID, BY_SQRT_SOFTPLUS };
-
 // A NaN counts as -inf.
 FN float logit_at(CONSTANT RouterGradientArgs& args, const DEVICE u8* logits, u64 start, u32 expert) {
     return max32(load_float(logits, args.logits.dtype, start + expert * args.logits.step), -infinity());
@@ -18,8 +16,8 @@ FN float logit_at(CONSTANT RouterGradientArgs& args, const DEVICE u8* logits, u6
 
 // The derivative of a score's logarithm, apart from a softmax's denominator.
 FN float log_slope(u32 scoring, float logit) {
-    if (scoring == BY_SOFTMAX) return 1.0f;
-    if (scoring == BY_SIGMOID) return 1.0f / (1.0f + exp32(logit));
+    if (scoring == SCORING_SOFTMAX) return 1.0f;
+    if (scoring == SCORING_SIGMOID) return 1.0f / (1.0f + exp32(logit));
     // ln(1 + u) / u, by a series where the sum would round u away.
     const float u = exp32(-abs32(logit));
     const float ratio = u < 0.03f ? 1.0f - u * (0.5f - u * (1.0f / 3.0f - 0.25f * u)) : log32(1.0f + u) / u;
@@ -41,13 +39,13 @@ KERNEL(router_gradient, 128, 4, RouterGradientArgs, IN(1, u8, logits), IN(2, flo
     total = warp_sum(total);
 
     float top = 0.0f, sum = 0.0f;
-    if (args.scoring == BY_SOFTMAX) {
+    if (args.scoring == SCORING_SOFTMAX) {
         top = -infinity();
         for (u32 e = t.lane; e < args.experts; e += WARP) top = max32(top, logit_at(args, logits, start, e));
         top = warp_max(top);
     }
     const bool is_constant = abs32(top) == infinity();
-    const bool reaches_all = args.scoring == BY_SOFTMAX && !args.renormalize && !is_constant;
+    const bool reaches_all = args.scoring == SCORING_SOFTMAX && !args.renormalize && !is_constant;
     if (reaches_all) {
         for (u32 e = t.lane; e < args.experts; e += WARP) sum += exp32(logit_at(args, logits, start, e) - top);
         sum = warp_sum(sum);

@@ -7,12 +7,9 @@
 
 // In the order of `Format`'s variants.
 enum : u32 {
-    F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K, IQ4NL, IQ4XS, MXFP4
+    F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K, IQ4NL, IQ4XS, MXFP4, FORMATS
 };
 enum : u32 { PANEL_ROWS = 16, GROUP_LEN = 32 };
-
-// `N` words that move in one access.
-template <int N> struct alignas(4 * N) Words { u32 at[N]; };
 
 // Part of 32 adjacent weights of `R` adjacent rows. A group has two halves of four words, and a
 // word holds four signed 8-bit codes; `W` words of each half are here. A weight is
@@ -103,9 +100,11 @@ template <int R, int W> struct Decoder {
 
     // Bits `shift..shift + BITS` of each of 32 bytes become bits `PLACE..` of the codes.
     template <int BITS, int PLACE> FN void plane(u32 offset, u32 shift) {
+        // From here on the loads' offsets are constants.
+        const DEVICE u8* first = block + (PANEL_ROWS * (offset + 4 * word) + 4 * row);
         UNROLL for (int h = 0; h < 2; h++) {
             UNROLL for (int w = 0; w < W; w++) {
-                Words<R> bits = row_words<R>(block, offset + 16 * h + 4 * (word + w), row);
+                Words<R> bits = row_words<R>(first, 16 * h + 4 * w, 0);
                 UNROLL for (int r = 0; r < R; r++) {
                     u32 part = (bits.at[r] >> shift & ((1u << BITS) - 1) * 0x01010101u) << PLACE;
                     out.codes[h][w][r] = PLACE == 0 ? part : out.codes[h][w][r] | part;

@@ -56,7 +56,6 @@ template <bool LIST> FN Census take_census(CONSTANT GroupArgs& args, Thread t, c
     return census;
 }
 
-
 // Fills `groups` with `tiles` entries (expert, first place, pairs, 0), then the pair at each place.
 //
 // Blocks need nothing from each other. Each counts the pairs of lower experts, `start`, and owns

@@ -1,9 +1,7 @@
-// What the matrix-vector and the tiled kernels share: their operands, and the activations.
+// What the matrix-vector and the tiled kernels share: their operands.
 //
 // A pair is one slot of one token, numbered `token * slots + slot`. Tokens count from the start
 // of a chunk.
-
-template <int N> struct Floats { float at[N]; };
 
 // `Matrices` for a kernel. The first three fields count bytes.
 struct DeviceMatrices {
@@ -88,45 +86,6 @@ FN u64 input_start(CONSTANT Inputs& xs, u32 token, u32 slot) {
     return row_start(xs.rows, (xs.first_token + token) * xs.per_token + turn);
 }
 
-FN Floats<8> widen(Words<4> bits, bool f16) {
-    Floats<8> values;
-    UNROLL for (int i = 0; i < 8; i++) {
-        const u16 entry = u16(bits.at[i / 2] >> (16 * (i % 2)));
-        values.at[i] = f16 ? f16_to_float(entry) : bf16_to_float(entry);
-    }
-    return values;
-}
-
-FN Floats<8> join(Words<4> first, Words<4> second) {
-    Floats<8> values;
-    UNROLL for (int i = 0; i < 4; i++) {
-        values.at[i] = bits_to_float(first.at[i]);
-        values.at[4 + i] = bits_to_float(second.at[i]);
-    }
-    return values;
-}
-
-// Entries `column..column + 8` of a row of `len` that starts at element `start`; zeros past its end.
-FN Floats<8> load_eight(const DEVICE u8* buffer, u32 dtype, u64 start, u64 step, u32 column, u32 len) {
-    const bool single = dtype == DTYPE_F32;
-    const u32 size = single ? 4 : 2;
-    const u64 offset = (start + column * step) * size;
-    if (step == 1 && offset % 16 == 0 && column + 8 <= len) {
-        const DEVICE Words<4>* words = (const DEVICE Words<4>*)(buffer + offset);
-        return single ? join(words[0], words[1]) : widen(words[0], dtype == DTYPE_F16);
-    }
-    Floats<8> values;
-    UNROLL for (int i = 0; i < 8; i++) {
-        values.at[i] = 0.0f;
-        if (column + i >= len) continue;
-        const DEVICE u8* entry = buffer + offset + i * step * size;
-        if (single) values.at[i] = *(const DEVICE float*)entry;
-        else if (dtype == DTYPE_F16) values.at[i] = f16_to_float(*(const DEVICE u16*)entry);
-        else values.at[i] = bf16_to_float(*(const DEVICE u16*)entry);
-    }
-    return values;
-}
-
 template <int R> struct DenseBlock { Floats<8> rows[R]; };
 
 // Columns `column..column + 8` of `R` aligned dense rows; `column` is less than k. All are
@@ -162,48 +121,6 @@ FN DenseBlock<R> load_dense(CONSTANT DeviceMatrices& m, MatrixData data, u32 exp
     return block;
 }
 
-// The first `count` of two or four values, or all of them, from element `index` on.
-template <int N> FN void store_adjacent(DEVICE u8* buffer, u32 dtype, u64 index, Floats<N> values, u32 count) {
-    if (index % N != 0 || count < N) {
-        UNROLL for (int i = 0; i < N; i++) {
-            if (u32(i) < count) store_float(buffer, dtype, index + i, values.at[i]);
-        }
-    } else if (dtype == DTYPE_F32) {
-        Words<N> words;
-        UNROLL for (int i = 0; i < N; i++) words.at[i] = float_to_bits(values.at[i]);
-        *(DEVICE Words<N>*)(buffer + 4 * index) = words;
-    } else {
-        Words<N / 2> words;
-        UNROLL for (int i = 0; i < N; i += 2) {
-            words.at[i / 2] = dtype == DTYPE_F16 ? pack_f16(values.at[i], values.at[i + 1]) : pack_bf16(values.at[i], values.at[i + 1]);
-        }
-        *(DEVICE Words<N / 2>*)(buffer + 2 * index) = words;
-    }
-}
-
-// The bits of the largest magnitude. As an integer, a NaN is larger than any number.
-FN u32 largest_bits(Floats<8> values, u32 largest) {
-    UNROLL for (int i = 0; i < 8; i++) largest = greater(largest, float_to_bits(values.at[i]) & 0x7fffffffu);
-    return largest;
-}
-
-// Signed bytes that stand for multiples of `largest / 127`. They are all zero if that is not
-// finite, which makes every product NaN, or if it is too small to invert.
-FN Words<2> round_to_bytes(Floats<8> values, float largest) {
-    const bool usable = largest > 1e-36f && largest < infinity();
-    const float inverse = 127.0f / largest;
-    Words<2> codes = {{0, 0}};
-    UNROLL for (int i = 0; i < 8; i++) {
-        // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-        const u32 code = float_to_bits(fma32(values.at[i], inverse, 12582912.0f)) & 255;
-        codes.at[i / 4] |= code << (8 * (i % 4));
-    }
-    UNROLL for (int i = 0; i < 2; i++) codes.at[i] = usable ? codes.at[i] : 0;
-    return codes;
-}
-
-enum : u32 { NO_ACTIVATION, SILU, GELU_TANH, RELU2, SWIGLU_OAI };
-
 // Where the gate projection comes from: nowhere, `parts[0]` with up in `parts[1]`, or an earlier
 // launch that left it in the output.
 enum : u32 { UNGATED, GATE_FUSED, GATE_IN_OUTPUT };
@@ -213,24 +130,15 @@ enum : u32 { UNGATED, GATE_FUSED, GATE_IN_OUTPUT };
 struct Pass {
     DeviceMatrices parts[2];
     u64 out_offset, out_stride;
-    u32 out_dtype, gating, activation;
-    float alpha, limit;
+    u32 out_dtype, gating;
+    DeviceCurve curve;
     u32 row_blocks;  // blocks that cover the rows of one matrix
 };
 
-// Any activation, without a branch. `up` counts only in a gated pass. Limits are comparisons,
-// which keep a NaN.
 FN float apply_curve(CONSTANT Pass& pass, float gate, float up) {
-    // (1 + tanh(z)) / 2 is sigmoid(2 z).
-    const bool gelu = pass.activation == GELU_TANH;
-    const float linear = gelu ? 1.5957691216f : pass.alpha, cubic = gelu ? 1.5957691216f * 0.044715f : 0.0f;
-    const float least = pass.activation == RELU2 ? 0.0f : -infinity();
-    const float g = gate > pass.limit ? pass.limit : gate < least ? least : gate;
-    const float u = up > pass.limit ? pass.limit : up < -pass.limit ? -pass.limit : up;
-    const float sigmoid = quick_inverse(1.0f + quick_exp(-g * fma32(cubic * g, g, linear)));
-    return g * (pass.activation == RELU2 ? g : sigmoid) * (pass.gating == UNGATED ? 1.0f : u + (pass.activation == SWIGLU_OAI ? 1.0f : 0.0f));
+    return on_curve(pass.curve, gate, up, pass.gating != UNGATED);
 }
 
 FN float activate(CONSTANT Pass& pass, float gate, float up) {
-    return pass.activation == NO_ACTIVATION ? gate : apply_curve(pass, gate, up);
+    return pass.curve.shape == NO_ACTIVATION ? gate : apply_curve(pass, gate, up);
 }

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use candle_core::{DType, Result, bail};
 
-use crate::spec::Rows;
+use crate::spec::{Activation, Curve, Rows, Scoring};
 
 /// A struct that has a twin of the same name and fields in device code.
 pub(crate) trait DeviceStruct: Pod {
@@ -70,6 +70,39 @@ pub(crate) fn dtype_code(dtype: DType) -> u32 {
         DType::I32 => 6,
         DType::I64 => 7,
         _ => unreachable!("a spec holds only float and id operands"),
+    }
+}
+
+/// The `SCORING_` constant of the same file.
+pub(crate) fn scoring_code(scoring: Scoring) -> u32 {
+    match scoring {
+        Scoring::Softmax => 0,
+        Scoring::Sigmoid => 1,
+        Scoring::SqrtSoftplus => 2,
+    }
+}
+
+device_struct! {
+    /// An activation for `kernels/shared/matmul/activation.h`. All zeros is none.
+    pub(crate) struct DeviceCurve {
+        shape: u32,
+        linear: f32,
+        cubic: f32,
+        limit: f32,
+        shift: f32,
+    }
+}
+
+impl DeviceCurve {
+    pub fn new(activation: Activation) -> Self {
+        let Curve { linear, cubic, limit, shift } = activation.curve();
+        Self {
+            shape: if activation == Activation::Relu2 { 2 } else { 1 },
+            linear,
+            cubic,
+            limit,
+            shift,
+        }
     }
 }
 

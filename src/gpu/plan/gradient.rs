@@ -2,13 +2,12 @@
 
 use candle_core::{DType, Result};
 
-use super::args::{DeviceRows, device_struct, real_bits};
+use super::args::{DeviceCurve, DeviceRows, device_struct, real_bits, scoring_code};
 use super::matmul::{check_size, gradient as products};
 use super::{Args, Binding, Buffer, Kernel, Launch, Plan, Target, WARP};
 use crate::gpu::family::{GRADIENT, SOFTMAX_GRADIENT, SOFTMAX_GRADIENT_F64};
 use crate::spec::{
-    Activation, ActivationSpec, GradientSpec, NonFinite, RouterGradientSpec, Rows, Scoring,
-    SoftmaxGradientSpec,
+    ActivationSpec, GradientSpec, NonFinite, RouterGradientSpec, Rows, SoftmaxGradientSpec,
 };
 
 /// In a block whose warps or teams each have a row.
@@ -140,11 +139,7 @@ fn router(spec: &RouterGradientSpec, out: Buffer) -> Result<Launch> {
             tokens: forward.tokens as u64,
             experts: forward.experts as u32,
             k: forward.k as u32,
-            scoring: match forward.scoring {
-                Scoring::Softmax => 0,
-                Scoring::Sigmoid => 1,
-                Scoring::SqrtSoftplus => 2,
-            },
+            scoring: scoring_code(forward.scoring),
             renormalize: forward.renormalize.into(),
             scale: forward.scale,
             unused: 0,
@@ -160,19 +155,15 @@ device_struct! {
         weights: DeviceRows,
         grads: DeviceRows,
         pairs: u64,
+        curve: DeviceCurve,
         width: u32,
         is_gated: u32,
-        is_relu2: u32,
-        linear: f32,
-        cubic: f32,
-        limit: f32,
-        shift: f32,
         unused: u32,
     }
 }
 
 fn activation(spec: &ActivationSpec, out: Buffer, of_weights: Buffer) -> Result<Launch> {
-    let (gate, curve) = (spec.gate.as_ref().unwrap_or(&spec.up), spec.activation.curve());
+    let gate = spec.gate.as_ref().unwrap_or(&spec.up);
     let inputs = [Some(gate), Some(&spec.up), spec.weights.as_ref(), spec.grads.as_ref()];
     let outputs = [out, of_weights].map(Binding::Write);
     Ok(Launch {
@@ -186,13 +177,9 @@ fn activation(spec: &ActivationSpec, out: Buffer, of_weights: Buffer) -> Result<
             weights: DeviceRows::optional(spec.weights.as_ref())?,
             grads: DeviceRows::optional(spec.grads.as_ref())?,
             pairs: spec.pairs as u64,
+            curve: DeviceCurve::new(spec.activation),
             width: check_size("columns", spec.width)?,
             is_gated: spec.gate.is_some().into(),
-            is_relu2: (spec.activation == Activation::Relu2).into(),
-            linear: curve.linear,
-            cubic: curve.cubic,
-            limit: curve.limit,
-            shift: curve.shift,
             unused: 0,
         }),
         bindings: inputs.map(Binding::optional).into_iter().chain(outputs).collect(),

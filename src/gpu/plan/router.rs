@@ -2,10 +2,10 @@
 
 use candle_core::{DType, Result};
 
-use super::args::{DeviceRows, device_struct};
+use super::args::{DeviceRows, device_struct, scoring_code};
 use super::{Args, Binding, Kernel, Launch, Plan, Target, WARP};
 use crate::gpu::family::ROUTER;
-use crate::spec::{GroupScore, RouterSpec, Scoring};
+use crate::spec::{GroupScore, RouterSpec};
 
 device_struct! {
     struct RouterArgs {
@@ -59,11 +59,7 @@ pub(super) fn plan(spec: &RouterSpec) -> Result<Plan> {
         groups: groups as u32,
         keep: keep as u32,
         top_two: spec.groups.is_some_and(|groups| groups.score == GroupScore::TopTwoSum).into(),
-        scoring: match spec.scoring {
-            Scoring::Softmax => 0,
-            Scoring::Sigmoid => 1,
-            Scoring::SqrtSoftplus => 2,
-        },
+        scoring: scoring_code(spec.scoring),
         renormalize: spec.renormalize.into(),
         scale: spec.scale,
         vector: match spec.logits.dtype {

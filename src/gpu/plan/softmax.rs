@@ -47,9 +47,22 @@ const BLOCK_OVERHEAD: usize = 2 << 10;
 /// From this many rows side by side, reading across them fills a 32-byte sector.
 const FEWEST_COLUMNS: usize = 8;
 
+/// Where a row is between being summed and being written.
+#[derive(Clone, Copy, PartialEq)]
+enum Method {
+    /// In the registers of part of a warp, of a block, or of a cluster of blocks.
+    Warp,
+    Block,
+    Cluster,
+    /// In one block's shared memory, as far as that reaches.
+    Sweep,
+    /// Nowhere: two launches each read it, with several blocks.
+    Split,
+}
+
 /// How the rows are dealt out.
 struct Teams {
-    kernel: &'static str,
+    method: Method,
     /// Threads for each row, and in a block.
     team: usize,
     threads: usize,
@@ -64,18 +77,18 @@ impl Teams {
         let most_threads = if spec.xs.dtype == DType::F64 { 512 } else { 1024 };
         let wanted = vectors.div_ceil(VECTORS_IN_FLIGHT);
         let whole =
-            |kernel, team, threads| Self { kernel, team, threads, columns: false, part: vectors };
+            |method, team, threads| Self { method, team, threads, columns: false, part: vectors };
         // A team of one thread already has its neighbours on the next rows.
         let columns = spec.inner >= FEWEST_COLUMNS && wanted > 1;
         let warp = WARP as usize;
         if !columns && wanted <= warp {
-            return whole("softmax_warp", wanted.next_power_of_two(), WARP_KERNEL_THREADS);
+            return whole(Method::Warp, wanted.next_power_of_two(), WARP_KERNEL_THREADS);
         }
         // The kernels' `BLOCK_HELD`.
         let held = if spec.xs.dtype == DType::F32 { 8 } else { VECTORS_IN_FLIGHT };
         let holders = vectors.div_ceil(held);
         if columns && holders * warp <= MOST_HOLDERS {
-            return Self { columns, ..whole("softmax_block", holders, holders * warp) };
+            return Self { columns, ..whole(Method::Block, holders, holders * warp) };
         }
         // Small blocks take turns on a multiprocessor, so that one reads while another writes.
         let most_blocks = if target.hopper && spec.xs.dtype != DType::F64 {
@@ -86,12 +99,12 @@ impl Teams {
         if !columns && holders <= most_blocks * MOST_HOLDERS {
             let blocks = holders.div_ceil(PART_THREADS).min(most_blocks);
             let threads = holders.div_ceil(blocks).next_multiple_of(warp);
-            let kernel = if threads * held < vectors { "softmax_cluster" } else { "softmax_block" };
-            return Self { part: vectors.min(threads * held), ..whole(kernel, threads, threads) };
+            let method = if threads * held < vectors { Method::Cluster } else { Method::Block };
+            return Self { part: vectors.min(threads * held), ..whole(method, threads, threads) };
         }
 
         if columns && columns_fit(vectors, target) {
-            return Self { columns, ..whole("softmax_sweep", most_threads / warp, most_threads) };
+            return Self { columns, ..whole(Method::Sweep, most_threads / warp, most_threads) };
         }
 
         let rows_in_block = if columns { warp } else { 1 };
@@ -102,13 +115,13 @@ impl Teams {
             2 * (vectors * VECTOR_BYTES + BLOCK_OVERHEAD) <= target.max_shared_bytes as usize;
         let one_fits = vectors * VECTOR_BYTES + BLOCK_OVERHEAD <= target.max_shared_bytes as usize;
         if !columns && blocks < cores && one_fits {
-            return whole("softmax_sweep", most_threads, most_threads);
+            return whole(Method::Sweep, most_threads, most_threads);
         }
         let sweep = if columns { team } else { most_threads >> u32::from(two_fit) };
         if vectors
             <= sweep * if blocks >= cores { MOST_VECTORS_IN_A_SWEEP } else { VECTORS_IN_FLIGHT }
         {
-            return Self { columns, ..whole("softmax_sweep", sweep, sweep * rows_in_block) };
+            return Self { columns, ..whole(Method::Sweep, sweep, sweep * rows_in_block) };
         }
         let step = team * VECTORS_IN_FLIGHT;
         let part = vectors
@@ -116,7 +129,7 @@ impl Teams {
             .min(team * MOST_VECTORS_IN_A_SWEEP)
             .max(vectors.div_ceil(Target::MAX_GRID[1]))
             .next_multiple_of(step);
-        Self { kernel: "softmax_finish", team, threads: team * rows_in_block, columns, part }
+        Self { method: Method::Split, team, threads: team * rows_in_block, columns, part }
     }
 }
 
@@ -134,7 +147,7 @@ fn flags(spec: &SoftmaxSpec, columns: bool) -> u32 {
         spec.non_finite == NonFinite::Saturate,
         spec.causal,
         spec.softcap.is_some(),
-        is_adjusted(spec),
+        spec.scale != 1.0 || is_shifted(spec),
         spec.xs.is_aligned(VECTOR_BYTES),
         spec.out.is_aligned(VECTOR_BYTES),
         mask.is_some_and(|mask| mask.dtype == spec.xs.dtype && mask.is_aligned(VECTOR_BYTES)),
@@ -143,13 +156,16 @@ fn flags(spec: &SoftmaxSpec, columns: bool) -> u32 {
     bits.iter().rev().fold(0, |flags, &bit| flags << 1 | u32::from(bit))
 }
 
-fn is_adjusted(spec: &SoftmaxSpec) -> bool {
-    spec.scale != 1.0 || spec.softcap.is_some() || spec.mask.is_some() || spec.slopes.is_some()
+/// Whether a logit is more than a multiple of its input.
+fn is_shifted(spec: &SoftmaxSpec) -> bool {
+    spec.softcap.is_some() || spec.mask.is_some() || spec.slopes.is_some()
 }
 
 /// Whether the kernels' `BARE` form serves, with `vector` entries in 16 bytes.
 fn is_bare(spec: &SoftmaxSpec, vector: usize) -> bool {
-    !(is_adjusted(spec) || spec.causal || spec.sinks.is_some() || spec.valid_len < spec.len)
+    // Any other scale would lose an input of -inf.
+    spec.scale as f32 >= f32::MIN_POSITIVE
+        && !(is_shifted(spec) || spec.causal || spec.sinks.is_some() || spec.valid_len < spec.len)
         && spec.len.is_multiple_of(vector)
         && spec.xs.is_aligned(VECTOR_BYTES)
         && spec.out.is_aligned(VECTOR_BYTES)
@@ -173,18 +189,18 @@ pub(super) fn plan(spec: &SoftmaxSpec, target: &Target) -> Result<Plan> {
 
     let vector = VECTOR_BYTES / dtype.size_in_bytes();
     let vectors = spec.len.div_ceil(vector);
-    let Teams { kernel, team, threads, columns, part } = Teams::new(spec, target, vectors);
+    let Teams { method, team, threads, columns, part } = Teams::new(spec, target, vectors);
     let parts = vectors.div_ceil(part);
-    let slot_bytes = match kernel {
-        "softmax_warp" => 0,
-        "softmax_cluster" => 2 * real_bytes * parts * threads / WARP as usize,
+    let slot_bytes = match method {
+        Method::Warp => 0,
+        Method::Cluster => 2 * real_bytes * parts * threads / WARP as usize,
         _ => 2 * real_bytes * if columns { threads } else { WARP as usize },
     };
-    let stashed = match kernel {
-        "softmax_sweep" if !columns => {
+    let stashed = match method {
+        Method::Sweep if !columns => {
             vectors.min((target.max_shared_bytes as usize - slot_bytes) / VECTOR_BYTES)
         }
-        "softmax_sweep" if columns_fit(vectors, target) => vectors,
+        Method::Sweep if columns_fit(vectors, target) => vectors,
         _ => 0,
     };
     let bits = |value| real_bits(value, is_double);
@@ -208,7 +224,7 @@ pub(super) fn plan(spec: &SoftmaxSpec, target: &Target) -> Result<Plan> {
         stashed: stashed as u32,
     });
     let inputs = [Some(&spec.xs), spec.mask.as_ref(), spec.slopes.as_ref(), spec.sinks.as_ref()];
-    let cluster = if kernel == "softmax_cluster" { parts as u32 } else { 1 };
+    let cluster = if method == Method::Cluster { parts as u32 } else { 1 };
     let launch = |name: &str, last: &[Binding]| Launch {
         kernel: Kernel { cluster, ..Kernel::new(family, dtype.as_str(), name) },
         grid: [spec.rows.div_ceil(threads / team), parts, 1],
@@ -217,14 +233,18 @@ pub(super) fn plan(spec: &SoftmaxSpec, target: &Target) -> Result<Plan> {
         args: args.clone(),
         bindings: [&inputs.map(Binding::optional), last].concat(),
     };
-    if kernel == "softmax_finish" {
-        let masses = plan.scratch(spec.rows * parts * 2 * real_bytes);
-        plan.push(launch("softmax_partial", &[Binding::Write(masses)]));
-        plan.push(launch(kernel, &[Binding::Write(out), Binding::Read(masses)]));
-    } else if kernel != "softmax_sweep" && !target.plain && is_bare(spec, vector) {
-        plan.push(launch(&format!("{kernel}_bare"), &[Binding::Write(out)]));
-    } else {
-        plan.push(launch(kernel, &[Binding::Write(out)]));
+    let suffix = if !target.plain && is_bare(spec, vector) { "_bare" } else { "" };
+    let result = Binding::Write(out);
+    match method {
+        Method::Warp => plan.push(launch(&format!("softmax_warp{suffix}"), &[result])),
+        Method::Block => plan.push(launch(&format!("softmax_block{suffix}"), &[result])),
+        Method::Cluster => plan.push(launch(&format!("softmax_cluster{suffix}"), &[result])),
+        Method::Sweep => plan.push(launch("softmax_sweep", &[result])),
+        Method::Split => {
+            let masses = plan.scratch(spec.rows * parts * 2 * real_bytes);
+            plan.push(launch("softmax_partial", &[Binding::Write(masses)]));
+            plan.push(launch("softmax_finish", &[result, Binding::Read(masses)]));
+        }
     }
     Ok(plan)
 }

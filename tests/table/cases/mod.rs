@@ -20,6 +20,7 @@ macro_rules! cases {
 }
 
 mod experts;
+mod few_tokens;
 mod gradients;
 mod layer;
 mod losses;
@@ -42,13 +43,14 @@ pub struct Case {
     pub body: Box<Body>,
 }
 
-pub fn all() -> [(&'static str, Vec<Case>); 9] {
+pub fn all() -> [(&'static str, Vec<Case>); 10] {
     let areas = [
         ("softmax", softmax::cases()),
         ("router", router::cases()),
         ("mul_mat_id", mul_mat_id::cases()),
         ("experts", experts::cases()),
         ("layer", layer::cases()),
+        ("few_tokens", few_tokens::cases()),
         ("tiles", tiles::cases()),
         ("gradients", gradients::cases()),
         ("losses", losses::cases()),

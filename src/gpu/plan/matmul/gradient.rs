@@ -3,8 +3,8 @@
 use candle_core::{DType, Result};
 
 use super::check_size;
+use super::grouping::{chunks, group_pairs};
 use super::operands::{DeviceMatrices, Inputs, Picks, Route, Sink, Source, matrix_bindings};
-use super::tiled::{chunks, group_pairs};
 use crate::gpu::family::GRADIENT;
 use crate::gpu::plan::args::{DeviceRows, device_struct, dtype_code};
 use crate::gpu::plan::{Args, Binding, Buffer, Kernel, Launch, Plan, Target};

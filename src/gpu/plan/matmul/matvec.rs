@@ -7,7 +7,7 @@ use super::mlps;
 use super::operands::{
     DeviceMatrices, Inputs, Pass, Picks, Product, Route, Sink, Source, matrix_bindings,
 };
-use crate::gpu::family::MATVEC;
+use crate::gpu::family::{Dialect, MATVEC, MATVEC_ROUNDED};
 use crate::gpu::plan::args::{DeviceRows, device_struct, dtype_code};
 use crate::gpu::plan::{Args, Binding, Buffer, Kernel, Launch, Plan, Target, WARP};
 use crate::spec::{ExpertsSpec, Matrices, MulMatIdSpec};
@@ -20,12 +20,19 @@ const MAX_PAIRS: usize = 512;
 const MAX_WARPS: usize = 8;
 /// The rows that one lane multiplies.
 const LANE_ROWS: usize = 4;
+/// The kernels' `SUMS_BYTES`, and the size of their `Rounded`, which holds 32 activations.
+const SUMS_BYTES: usize = MAX_WARPS * 16 * size_of::<f32>();
+const ROUNDED_BYTES: usize = 48;
+/// The longest input that a block rounds. It takes 48 KB of shared memory.
+const MAX_ROUNDED: usize = 1 << 15;
 
 device_struct! {
     struct MatvecArgs {
         passes: [Pass; 2],
         picks: Picks,
         xs: Inputs,
+        rounds_input: [u32; 2],
+        rounds_output: [u32; 2],
     }
 }
 
@@ -41,10 +48,47 @@ device_struct! {
     }
 }
 
-/// Whether these kernels should take a call that keeps `hidden` floats for each token.
-pub(super) fn suits(tokens: usize, slots: usize, hidden: usize, target: &Target) -> bool {
+/// What a launch does with quantised weights.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    /// It has none.
+    Dense,
+    Floats,
+    /// It multiplies them by activations that are rounded to 8 bits.
+    Bytes,
+}
+
+impl Kind {
+    fn of<'a>(all: impl Iterator<Item = &'a Matrices>, target: &Target) -> Self {
+        let can_round =
+            |m: &Matrices| target.dialect == Dialect::Cuda && !m.exact && m.k <= MAX_ROUNDED;
+        all.filter(|m| !is_dense(m)).fold(Self::Dense, |kind, m| match kind {
+            Self::Dense | Self::Bytes if can_round(m) => Self::Bytes,
+            _ => Self::Floats,
+        })
+    }
+
+    fn kernel(self, stem: &str) -> Kernel {
+        match self {
+            Self::Dense => Kernel::new(&MATVEC, "floats", format!("{stem}_dense")),
+            Self::Floats => Kernel::new(&MATVEC, "floats", format!("{stem}_floats")),
+            Self::Bytes => Kernel::new(&MATVEC_ROUNDED, "bytes", format!("{stem}_bytes")),
+        }
+    }
+}
+
+/// Whether these kernels should take a product with `m` that keeps `hidden` floats for each token.
+pub(super) fn suits(
+    tokens: usize,
+    slots: usize,
+    m: &Matrices,
+    hidden: usize,
+    target: &Target,
+) -> bool {
+    // A quantised tile costs about as much to decode for one pair as for a hundred.
+    let is_sparse = tokens * slots <= m.experts && Kind::of([m].into_iter(), target) == Kind::Bytes;
     !target.plain
-        && tokens <= MAX_TOKENS
+        && (tokens <= MAX_TOKENS || (is_sparse && slots > 0))
         && tokens * slots <= MAX_PAIRS
         && tokens * hidden * size_of::<f32>() <= target.max_scratch_bytes
 }
@@ -59,6 +103,7 @@ pub(super) fn mul_mat_id(
     let xs = Source::operand(&spec.xs, 0, spec.inputs);
     plan.push(multiply(
         &[(Product::linear(&spec.weights), sink)],
+        [false; 2],
         Route::of_product(spec),
         &xs,
         target,
@@ -82,14 +127,20 @@ pub(super) fn experts(
         products.push((Product::hidden(mlp), sink));
     }
     let [inward, outward] = Route::of_experts(spec);
-    plan.push(multiply(&products, inward, &Source::operand(&spec.xs, 0, 1), target)?);
+    let kind = Kind::of(mlps(spec).map(|(mlp, _)| &mlp.down), target);
+    let rounds = downs(spec).map(|down| kind == Kind::Bytes && down.is_some_and(|m| !is_dense(m)));
+    plan.push(multiply(&products, rounds, inward, &Source::operand(&spec.xs, 0, 1), target)?);
     let hidden: Vec<_> = products.iter().map(|product| product.1).collect();
-    plan.push(multiply_and_sum(spec, outward, &hidden, out)?);
+    plan.push(multiply_and_sum(spec, kind, outward, &hidden, out)?);
     Ok(())
 }
 
 fn is_dense(m: &Matrices) -> bool {
     m.format.dtype().is_some()
+}
+
+fn downs(spec: &ExpertsSpec) -> [Option<&Matrices>; 2] {
+    [Some(&spec.routed.down), spec.shared.as_ref().map(|shared| &shared.mlp.down)]
 }
 
 /// The runs of a row that teams of lanes take one at a time.
@@ -103,28 +154,27 @@ fn warps(pieces: usize, team: usize, most: usize) -> usize {
     all.div_ceil(all.div_ceil(most))
 }
 
-fn launch(name: &str, grid: [usize; 2], warps: usize, team: usize, args: Args) -> Launch {
-    Launch {
-        kernel: Kernel::new(&MATVEC, "all", name),
-        grid: [grid[0], grid[1], 1],
-        threads: warps as u32 * WARP,
-        shared_bytes: (warps * team * LANE_ROWS * size_of::<f32>()) as u32,
-        args,
-        bindings: Vec::new(),
-    }
-}
-
-/// The routed product and, if there is a second, the shared one, both to one buffer.
+/// The routed product and, if there is a second, the shared one, both to one buffer. Each may round
+/// its results for a launch of [`Kind::Bytes`].
 fn multiply(
     products: &[(Product, Sink)],
+    rounds_output: [bool; 2],
     route: Route,
     xs: &Source,
     target: &Target,
 ) -> Result<Launch> {
     let parts = [0, 1].map(|set| products.get(set).map_or([None; 2], |product| product.0.parts()));
     let matrices = || parts.iter().flatten().flatten().copied();
-    let (name, team) =
-        if matrices().all(is_dense) { ("matvec_dense", 1) } else { ("matvec_any", 4) };
+    let kind = match Kind::of(matrices(), target) {
+        // Rounding takes 16 results in a block.
+        Kind::Dense if rounds_output.contains(&true) => Kind::Bytes,
+        kind => kind,
+    };
+    let team = if kind == Kind::Dense { 1 } else { 4 };
+    let rounded = parts.map(|parts| {
+        let quantised = parts.into_iter().flatten().find(|m| kind == Kind::Bytes && !is_dense(m));
+        quantised.map_or(0, |m| m.k / 32 * ROUNDED_BYTES)
+    });
     let passes = [0, 1].map(|set| match products.get(set) {
         Some((product, sink)) => product.pass(*sink, team * LANE_ROWS),
         None => Pass::zeroed(),
@@ -132,7 +182,8 @@ fn multiply(
     let halves = if parts.iter().any(|[_, up]| up.is_some()) { 2 } else { 1 };
     let blocks = route.slots * passes[0].row_blocks as usize + passes[1].row_blocks as usize;
     // Blocks that would run in two waves are faster at half the size.
-    let crowded = blocks * route.tokens > 2 * target.multiprocessors as usize;
+    let resident = if kind == Kind::Bytes && target.compute_capability >= 90 { 3 } else { 2 };
+    let crowded = blocks * route.tokens > resident * target.multiprocessors as usize;
     let most = if crowded { MAX_WARPS / 2 } else { MAX_WARPS };
     let warps = halves * warps(matrices().map(pieces).fold(0, usize::max), team, most / halves);
 
@@ -143,24 +194,36 @@ fn multiply(
     ];
     bindings.extend(parts.into_iter().flatten().flat_map(matrix_bindings));
     bindings.push(Binding::Write(products[0].1.buffer));
-    let args = Args::new(&MatvecArgs { passes, picks: route.picks()?, xs: xs.inputs()? });
-    Ok(Launch { bindings, ..launch(name, [blocks, route.tokens], warps, team, args) })
+    Ok(Launch {
+        kernel: kind.kernel("matvec"),
+        grid: [blocks, route.tokens, 1],
+        threads: warps as u32 * WARP,
+        shared_bytes: (SUMS_BYTES + rounded[0].max(rounded[1])) as u32,
+        args: Args::new(&MatvecArgs {
+            passes,
+            picks: route.picks()?,
+            xs: xs.inputs()?,
+            rounds_input: rounded.map(|bytes| (bytes > 0).into()),
+            rounds_output: rounds_output.map(u32::from),
+        }),
+        bindings,
+    })
 }
 
 /// The down projections and their weighted sum. Blocks take half a panel, so that one token
 /// still gives each multiprocessor work.
 fn multiply_and_sum(
     spec: &ExpertsSpec,
+    kind: Kind,
     route: Route,
     hidden: &[Sink],
     out: Buffer,
 ) -> Result<Launch> {
-    let downs = [Some(&spec.routed.down), spec.shared.as_ref().map(|shared| &shared.mlp.down)];
+    let downs = downs(spec);
     let logits = spec.shared.as_ref().and_then(|shared| shared.logits.as_ref());
-    let dense = downs.into_iter().flatten().all(is_dense);
-    let (name, team) = if dense { ("matvec_sum_dense", 1) } else { ("matvec_sum_any", 2) };
+    let team = if kind == Kind::Dense { 1 } else { 2 };
+
     let most_pieces = mlps(spec).map(|(mlp, slots)| slots * pieces(&mlp.down)).fold(0, usize::max);
-    let grid = [spec.routed.down.n.div_ceil(team * LANE_ROWS), spec.tokens];
 
     let mut bindings = vec![
         Binding::Read(hidden[0].buffer),
@@ -179,5 +242,12 @@ fn multiply_and_sum(
         sets: hidden.len() as u32,
         out_dtype: dtype_code(spec.xs.dtype),
     });
-    Ok(Launch { bindings, ..launch(name, grid, warps(most_pieces, team, MAX_WARPS), team, args) })
+    Ok(Launch {
+        kernel: kind.kernel("matvec_sum"),
+        grid: [spec.routed.down.n.div_ceil(team * LANE_ROWS), spec.tokens, 1],
+        threads: warps(most_pieces, team, MAX_WARPS) as u32 * WARP,
+        shared_bytes: SUMS_BYTES as u32,
+        args,
+        bindings,
+    })
 }

@@ -1,8 +1,10 @@
 //! Plans for `mul_mat_id` and `Experts`: matrix-vector kernels for a few tokens, tiles for many.
 
 pub(super) mod gradient;
+mod grouping;
 mod matvec;
 mod operands;
+mod prepare;
 #[cfg(test)]
 mod tests;
 mod tiled;
@@ -25,7 +27,7 @@ pub(super) fn mul_mat_id(spec: &MulMatIdSpec, target: &Target) -> Result<Plan> {
         return Ok(plan);
     }
     check_sizes(spec.slots, [&spec.weights])?;
-    if matvec::suits(spec.tokens, spec.slots, 0, target) {
+    if matvec::suits(spec.tokens, spec.slots, &spec.weights, 0, target) {
         matvec::mul_mat_id(&mut plan, spec, out, target)?;
     } else {
         tiled::mul_mat_id(&mut plan, spec, out, target)?;
@@ -42,7 +44,7 @@ pub(super) fn experts(spec: &ExpertsSpec, target: &Target) -> Result<Plan> {
     }
     check_sizes(spec.slots, mlps(spec).map(|(mlp, _)| &mlp.up))?;
     let hidden = mlps(spec).map(|(mlp, slots)| slots * mlp.up.n).sum();
-    if matvec::suits(spec.tokens, spec.slots, hidden, target) {
+    if matvec::suits(spec.tokens, spec.slots, &spec.routed.up, hidden, target) {
         matvec::experts(&mut plan, spec, out, target)?;
     } else {
         tiled::experts(&mut plan, spec, out, target)?;

@@ -3,7 +3,7 @@
 use bytemuck::Zeroable;
 use candle_core::{DType, Result};
 
-use crate::gpu::plan::args::{DeviceRows, device_struct, dtype_code};
+use crate::gpu::plan::args::{DeviceCurve, DeviceRows, device_struct, dtype_code};
 use crate::gpu::plan::{Binding, Buffer};
 use crate::spec::{Activation, ExpertsSpec, Matrices, Mlp, MulMatIdSpec, Rows};
 
@@ -189,9 +189,7 @@ device_struct! {
         out_stride: u64,
         out_dtype: u32,
         gating: u32,
-        activation: u32,
-        alpha: f32,
-        limit: f32,
+        curve: DeviceCurve,
         pub row_blocks: u32,
     }
 }
@@ -235,14 +233,6 @@ impl<'a> Product<'a> {
 
     /// For blocks that each finish `block_rows` entries of a result.
     pub fn pass(&self, out: Sink, block_rows: usize) -> Pass {
-        let (activation, alpha, limit) = match self.activation {
-            None => (0, 1.0, f64::INFINITY),
-            Some(Activation::Silu) => (1, 1.0, f64::INFINITY),
-            Some(Activation::ClampedSilu { limit }) => (1, 1.0, limit),
-            Some(Activation::GeluTanh) => (2, 1.0, f64::INFINITY),
-            Some(Activation::Relu2) => (3, 1.0, f64::INFINITY),
-            Some(Activation::SwigluOai { alpha, limit }) => (4, alpha, limit),
-        };
         Pass {
             parts: self.parts().map(|m| m.map_or(DeviceMatrices::zeroed(), DeviceMatrices::new)),
             out_offset: out.offset as u64,
@@ -253,9 +243,7 @@ impl<'a> Product<'a> {
                 Gate::Fused(_) => 1,
                 Gate::InOutput => 2,
             },
-            activation,
-            alpha: alpha as f32,
-            limit: limit as f32,
+            curve: self.activation.map_or(DeviceCurve::zeroed(), DeviceCurve::new),
             row_blocks: self.matrices.n.div_ceil(block_rows) as u32,
         }
     }

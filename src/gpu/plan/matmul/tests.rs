@@ -96,13 +96,47 @@ fn one_token_takes_two_launches_that_fill_an_h100() {
             let plan = plan_layer(spec, &Target::H100);
             let expected = match format.dtype() {
                 Some(_) => ["matvec_dense", "matvec_sum_dense"],
-                None => ["matvec_any", "matvec_sum_any"],
+                None => ["matvec_bytes", "matvec_sum_bytes"],
             };
             assert_eq!(names(&plan), expected);
             for launch in &plan.launches {
                 assert!(launch.grid[0] >= Target::H100.multiprocessors as usize, "{launch:?}");
             }
         }
+    }
+}
+
+#[test]
+fn one_quantised_token_runs_in_one_wave() {
+    let plan = plan_layer(layer(Format::Q4K, 1), &Target::H100);
+    let sizes: Vec<_> = plan.launches.iter().map(|launch| (launch.grid, launch.threads)).collect();
+    // A multiprocessor holds three of the first kind of block, or two of the second.
+    assert_eq!(sizes, [([384, 1, 1], 256), ([256, 1, 1], 192)]);
+}
+
+#[test]
+fn activations_are_rounded_only_where_that_is_allowed() {
+    let launches = |spec, target| names(&plan_layer(spec, target)).join(" ");
+    let changed = |change: fn(&mut Mlp)| {
+        let mut spec = layer(Format::Q4K, 1);
+        change(&mut spec.routed);
+        launches(spec, &Target::T4)
+    };
+    assert_eq!(changed(|_| {}), "matvec_bytes matvec_sum_bytes");
+    assert_eq!(changed(|mlp| mlp.up.exact = true), "matvec_floats matvec_sum_bytes");
+    assert_eq!(changed(|mlp| mlp.down.exact = true), "matvec_bytes matvec_sum_floats");
+    assert_eq!(launches(layer(Format::Q4K, 1), &Target::APPLE), "matvec_floats matvec_sum_floats");
+}
+
+#[test]
+fn quantised_pairs_take_tiles_once_they_outnumber_the_experts() {
+    for (format, tokens, first) in [
+        (Format::Q4K, 16, "matvec_bytes"),
+        (Format::Q4K, 17, "group_pairs"),
+        (Format::BF16, 8, "matvec_dense"),
+        (Format::BF16, 9, "group_pairs"),
+    ] {
+        assert_eq!(names(&plan_layer(layer(format, tokens), &Target::H100))[0], first);
     }
 }
 
@@ -189,7 +223,7 @@ fn plain_tiles_serve_old_cards_exact_activations_and_those_who_ask() {
 #[test]
 fn tile_height_follows_the_tokens_that_an_expert_gets() {
     for (format, tokens, tile) in [
-        (Format::Q4K, 9, "tile_int8_16"),
+        (Format::Q4K, 17, "tile_int8_16"),
         (Format::Q4K, 257, "tile_int8_32"),
         (Format::Q4K, 513, "tile_int8_64"),
         // Two stages of 64 pairs and these larger blocks would not fit.

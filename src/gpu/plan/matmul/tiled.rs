@@ -5,43 +5,17 @@
 
 use candle_core::{DType, Result, bail};
 
+use super::grouping::{GROUPING_BYTES, chunks, group_pairs};
 use super::mlps;
-use super::operands::{Gate, Inputs, Picks, Product, Route, Sink, Source, matrix_bindings};
-use super::tiles::{INT8_RECORD_BYTES, INT8_STEP, TileArgs, Tiles};
-use crate::gpu::family::{MMA, TILES};
+use super::operands::{Gate, Picks, Product, Route, Sink, Source, matrix_bindings};
+use super::prepare::{Form, Prepared, prepared_bytes};
+use super::tiles::{TileArgs, Tiles};
+use crate::gpu::family::TILES;
 use crate::gpu::plan::args::{DeviceRows, device_struct, dtype_code};
 use crate::gpu::plan::{Args, Binding, Buffer, Kernel, Launch, Plan, Target, WARP};
-use crate::spec::{ExpertsSpec, Matrices, Mlp, MulMatIdSpec, Rows};
+use crate::spec::{ExpertsSpec, Mlp, MulMatIdSpec};
 
-/// Bounds a chunk's grids, and the ids that each block of the grouping kernel reads.
-const MAX_CHUNK_PAIRS: usize = 1 << 18;
-/// More than any output that fits a GPU needs; a broadcast input can ask for more.
-const MAX_CHUNKS: usize = 1 << 16;
-/// In the kernels that prepare the input.
-const THREADS: u32 = 4 * WARP;
 const FLOAT: usize = size_of::<f32>();
-
-device_struct! {
-    struct GroupArgs {
-        picks: Picks,
-        pairs: u32,
-        height: u32,
-        tiles: u32,
-        even: u32,
-    }
-}
-
-device_struct! {
-    struct PrepareArgs {
-        xs: Inputs,
-        stride: u64,
-        factor_offset: u64,
-        rows: u32,
-        used: u32,
-        k: u32,
-        unused: u32,
-    }
-}
 
 device_struct! {
     struct SumArgs {
@@ -111,61 +85,6 @@ pub(super) fn experts(
     Ok(())
 }
 
-/// A pair's place in the order, and its share of the table of tiles.
-const GROUPING_BYTES: usize = 5;
-
-/// The most scratch that one row of input takes on its way to `m`.
-fn prepared_bytes(m: &Matrices, target: &Target) -> usize {
-    Form::for_tiles(Tiles::for_matrices(m, target)).map_or(0, |form| form.row_bytes(m.k) + FLOAT)
-}
-
-/// The first token and the length of each chunk, as even as can be.
-pub(super) fn chunks(
-    route: Route,
-    token_bytes: usize,
-    target: &Target,
-) -> Result<Vec<(usize, usize)>> {
-    let fit = target.max_scratch_bytes / token_bytes.max(1);
-    let count = route.tokens.div_ceil(fit.min(MAX_CHUNK_PAIRS / route.slots.max(1)).max(1));
-    if count > MAX_CHUNKS {
-        bail!(
-            "the call is too large for this GPU: {} tokens of {} slots",
-            route.tokens,
-            route.slots
-        )
-    }
-    let len = route.tokens.div_ceil(count);
-    Ok((0..route.tokens).step_by(len).map(|first| (first, len.min(route.tokens - first))).collect())
-}
-
-/// Fills `groups` with a table of `tiles` tiles of `height` pairs. The order of an expert's pairs
-/// depends only on the ids, which keeps the sums of the weights' gradient the same on every run.
-/// If `even`, an expert's tiles are of like size, and not full but for the last.
-pub(super) fn group_pairs(
-    route: Route,
-    ids: &Rows,
-    (height, tiles): (usize, usize),
-    even: bool,
-    groups: Buffer,
-) -> Result<Launch> {
-    let pairs = route.pairs();
-    let warps = pairs.div_ceil(4 * WARP as usize).min(16) as u32;
-    Ok(Launch {
-        kernel: Kernel::new(&TILES, "all", "group_pairs"),
-        grid: [route.experts + 1, 1, 1],
-        threads: warps * WARP,
-        shared_bytes: 2 * warps * size_of::<u32>() as u32,
-        args: Args::new(&GroupArgs {
-            picks: route.picks()?,
-            pairs: pairs as u32,
-            height: height as u32,
-            tiles: tiles as u32,
-            even: even.into(),
-        }),
-        bindings: vec![Binding::rows(ids), Binding::Write(groups)],
-    })
-}
-
 /// The weighted sum of the routed products, which start `shared`'s buffer, and the shared ones.
 fn sum_slots(spec: &ExpertsSpec, route: Route, shared: Sink, out: Buffer) -> Result<Launch> {
     let logits = spec.shared.as_ref().and_then(|shared| shared.logits.as_ref());
@@ -195,39 +114,6 @@ fn sum_slots(spec: &ExpertsSpec, route: Route, shared: Sink, out: Buffer) -> Res
             Binding::Write(out),
         ],
     })
-}
-
-/// How tensor cores take activations.
-#[derive(Clone, Copy, PartialEq)]
-enum Form {
-    Half(DType),
-    Int8,
-}
-
-impl Form {
-    fn for_tiles(tiles: Tiles) -> Option<Self> {
-        match tiles {
-            Tiles::Plain | Tiles::Narrow | Tiles::Simdgroup => None,
-            Tiles::Wgmma(format) => Some(Self::Half(format.dtype().unwrap_or(DType::BF16))),
-            Tiles::Half(dtype) => Some(Self::Half(dtype)),
-            Tiles::Int8(_) => Some(Self::Int8),
-        }
-    }
-
-    fn row_bytes(self, k: usize) -> usize {
-        match self {
-            Self::Half(_) => 2 * k,
-            Self::Int8 => k.div_ceil(INT8_STEP) * INT8_RECORD_BYTES,
-        }
-    }
-}
-
-/// Activations as a tile kernel reads them.
-#[derive(Clone)]
-struct Prepared {
-    source: Source,
-    /// The first of the floats in the same buffer that scale its rows.
-    factor_offset: Option<usize>,
 }
 
 /// Plans one run of tokens. Its products share groupings and prepared inputs where they can.
@@ -346,32 +232,8 @@ impl<'a> Chunk<'a> {
         if let Some(done) = self.prepared.iter().find(|done| done.0 == *xs && done.1 == form) {
             return Ok(done.2.clone());
         }
-        let used = xs.per_token.min(route.slots);
-        let (rows, row_bytes) = (route.tokens * used, form.row_bytes(k));
-        let (variant, name, dtype, warps) = match form {
-            Form::Half(dtype) => (dtype.as_str(), "prepare_half", dtype, rows),
-            Form::Int8 => ("int8", "prepare_int8", DType::F32, rows * k.div_ceil(INT8_STEP)),
-        };
-        let factor_offset = (dtype == DType::F16).then_some(rows * row_bytes / FLOAT);
-        let buffer = self.scratch(rows * (row_bytes + factor_offset.map_or(0, |_| FLOAT)));
-        self.plan.push(Launch {
-            kernel: Kernel::new(&MMA, variant, name),
-            grid: [warps.div_ceil((THREADS / WARP) as usize), 1, 1],
-            threads: THREADS,
-            shared_bytes: 0,
-            args: Args::new(&PrepareArgs {
-                xs: xs.inputs()?,
-                stride: row_bytes as u64,
-                factor_offset: factor_offset.unwrap_or(0) as u64,
-                rows: rows as u32,
-                used: used as u32,
-                k: k as u32,
-                unused: 0,
-            }),
-            bindings: vec![Binding::Read(xs.buffer), Binding::Write(buffer)],
-        });
-        let sink = Sink { buffer, dtype, offset: 0, stride: row_bytes / dtype.size_in_bytes() };
-        let prepared = Prepared { source: sink.source(route.tokens, used), factor_offset };
+        let (launch, prepared) = form.prepare(xs, route, k, |bytes| self.scratch(bytes))?;
+        self.plan.push(launch);
         self.prepared.push((xs.clone(), form, prepared.clone()));
         Ok(prepared)
     }
