@@ -88,7 +88,8 @@ impl ExpertWeights {
         let mut writer = WeightsWriter::new(op, format, dims)?;
         if weights.elem_count() > 0 {
             for expert in 0..dims.0 {
-                writer.write_floats(expert, &weights.detach().get(expert)?)?;
+                // `get` would copy a strided matrix, and abort if it did not fit.
+                writer.write_floats(expert, &weights.detach().narrow(0, expert, 1)?.squeeze(0)?)?;
             }
         }
         writer.finish(weights.device())
