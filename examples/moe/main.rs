@@ -3,12 +3,14 @@
 #[path = "../shared/cli.rs"]
 mod cli;
 mod expert_loop;
+#[cfg(test)]
+mod tests;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use candle_core::{Device, Module, Tensor};
 use candle_moe_ops::{ExpertWeights, Experts, Format, MoeLayer, Router, backend_name};
 use candle_nn::Linear;
@@ -52,10 +54,28 @@ fn size() -> RangedU64ValueParser<usize> {
 }
 
 fn main() -> ExitCode {
+    #[cfg(test)]
+    tests::main();
     cli::main(run)
 }
 
+/// candle aborts if it cannot allocate, so this first asks for about what a run holds at once.
+fn check_room(&Args { experts, hidden, intermediate, tokens, .. }: &Args) -> Result<()> {
+    let floats = 3 * (experts * hidden * intermediate + tokens * (experts + hidden + intermediate));
+    let mut room = Vec::<f32>::new();
+    ensure!(
+        room.try_reserve_exact(floats).is_ok(),
+        "out of memory: {experts} experts of {hidden} x {intermediate} with {tokens} tokens take \
+         {:.0} GB",
+        floats as f64 * 4e-9
+    );
+    // The optimiser would drop an allocation that nothing uses.
+    std::hint::black_box(room);
+    Ok(())
+}
+
 fn run(args: Args) -> Result<()> {
+    check_room(&args)?;
     let Args { experts, top_k, hidden, intermediate, tokens, format, device } = args;
     ensure!(top_k <= experts, "--top-k {top_k} is more than --experts {experts}");
     let device = device.open(0)?;
@@ -114,11 +134,8 @@ fn run(args: Args) -> Result<()> {
 }
 
 fn gaussian(rng: &mut SmallRng, dims: &[usize], deviation: f32) -> Result<Tensor> {
-    let len = dims.iter().product();
-    let mut values = Vec::new();
-    values.try_reserve_exact(len).with_context(|| format!("no room for {dims:?} floats"))?;
-    values.extend((0..len).map(|_| rng.sample::<f32, _>(StandardNormal) * deviation));
-    Ok(Tensor::from_vec(values, dims, &Device::Cpu)?)
+    let values = rng.sample_iter::<f32, _>(StandardNormal).map(|value| value * deviation);
+    Ok(Tensor::from_vec(values.take(dims.iter().product()).collect(), dims, &Device::Cpu)?)
 }
 
 /// Rounds to multiples of `1 / steps`.

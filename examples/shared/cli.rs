@@ -51,6 +51,12 @@ pub fn first_line(error: impl Display) -> String {
     format!("{error:#}").lines().take(1).collect()
 }
 
+/// A line on stderr. Unlike `eprintln!`, it does not panic if stderr is closed, and it is one
+/// write, so lines from several processes do not mix.
+pub fn note(line: String) {
+    let _ = io::stderr().write_all((line + "\n").as_bytes());
+}
+
 /// Runs `program` on the command line's arguments. A reader that closes the pipe is no failure.
 pub fn main<Args: Parser>(program: fn(Args) -> Result<()>) -> ExitCode {
     let (message, code) = match Args::try_parse().map(program) {
@@ -64,7 +70,7 @@ pub fn main<Args: Parser>(program: fn(Args) -> Result<()>) -> ExitCode {
             (cause.collect::<Vec<_>>().join(" "), 2)
         }
     };
-    let _ = io::stderr().write_all((message + "\n").as_bytes());
+    note(message);
     ExitCode::from(code)
 }
 

@@ -4,6 +4,8 @@
 #[path = "../shared/cli.rs"]
 mod cli;
 mod data;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::io::{self, Write};
@@ -51,6 +53,8 @@ struct Args {
 }
 
 fn main() -> ExitCode {
+    #[cfg(test)]
+    tests::main();
     cli::main(|args| train(&args, &mut io::stdout().lock()).map(drop))
 }
 
@@ -160,28 +164,4 @@ fn train(args: &Args, out: &mut dyn Write) -> Result<Vec<Score>> {
     bar.finish_and_clear();
     writeln!(out, "\ntrained in {:.1} s", start.elapsed().as_secs_f64())?;
     Ok(scores)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn learns(flags: &[&str]) -> Result<()> {
-        let args = Args::try_parse_from([&["train"], flags].concat())?;
-        let scores = train(&args, &mut io::sink())?;
-        let (first, last) = (&scores[0], &scores[scores.len() - 1]);
-        assert!(first.loss > 1. && last.loss < 0.25, "{scores:?}");
-        assert!(first.busiest() > 2. && last.busiest() < 1.2, "{scores:?}");
-        Ok(())
-    }
-
-    #[test]
-    fn the_loss_falls_and_the_load_evens_out() -> Result<()> {
-        learns(&[])
-    }
-
-    #[test]
-    fn so_they_do_with_adapters_over_q4_k() -> Result<()> {
-        learns(&["--adapters"])
-    }
 }
