@@ -2,10 +2,13 @@
 //!
 //! `cargo bench --bench load -- MODEL [--format q4_k]`
 
-use std::alloc::{GlobalAlloc, Layout, System};
+#[path = "common/heap.rs"]
+mod heap;
+#[path = "../examples/shared/resident.rs"]
+mod resident;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -31,48 +34,6 @@ struct Args {
     /// Passed by `cargo bench`.
     #[arg(long, hide = true)]
     bench: bool,
-}
-
-/// Counts the heap. That is all the private memory that loading takes: files are mapped, and their
-/// pages belong to the page cache.
-struct Counting;
-
-static HELD: AtomicUsize = AtomicUsize::new(0);
-static PEAK: AtomicUsize = AtomicUsize::new(0);
-
-fn grow(bytes: usize) {
-    PEAK.fetch_max(HELD.fetch_add(bytes, Relaxed) + bytes, Relaxed);
-}
-
-// SAFETY: every call goes to `System` unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        grow(layout.size());
-        // SAFETY: the caller's contract is `System`'s.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        grow(layout.size());
-        // SAFETY: the caller's contract is `System`'s.
-        unsafe { System.alloc_zeroed(layout) }
-    }
-
-    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        HELD.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: the caller's contract is `System`'s.
-        unsafe { System.dealloc(start, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-/// Linux's count of resident private bytes, which also shows what the allocator has not returned.
-fn resident() -> Option<usize> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"))?;
-    Some(line.split_whitespace().next()?.parse::<usize>().ok()? << 10)
 }
 
 fn from_gguf(path: &Path) -> Result<Vec<MoeLayer>> {
@@ -118,14 +79,17 @@ fn main() -> Result<()> {
     };
     let start = Instant::now();
     let is_gguf = path.extension().is_some_and(|extension| extension == "gguf");
-    let layers = if is_gguf { from_gguf(path)? } else { from_safetensors(path, &args)? };
-    let (seconds, held, peak) =
-        (start.elapsed().as_secs_f64(), HELD.load(Relaxed), PEAK.load(Relaxed));
+    // The heap is all the private memory that loading takes: files are mapped, and their pages
+    // belong to the page cache.
+    let (layers, held, peak) =
+        heap::measure(|| if is_gguf { from_gguf(path) } else { from_safetensors(path, &args) })?;
+    let seconds = start.elapsed().as_secs_f64();
     ensure!(!layers.is_empty(), "{} has no MoE layers", path.display());
 
     println!("{} MoE layers, {:.0} MB, in {seconds:.2} s", layers.len(), held as f64 / 1e6);
     println!("peak private memory: {:.3} times that", peak as f64 / held as f64);
-    if let Some(resident) = resident() {
+    // This also shows what the allocator has not returned.
+    if let Some(resident) = resident::bytes("RssAnon") {
         println!("resident afterwards: {:.3} times that", resident as f64 / held as f64);
     }
     Ok(())

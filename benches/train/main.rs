@@ -7,6 +7,8 @@
 #[path = "../../examples/shared/cli.rs"]
 mod cli;
 mod models;
+#[path = "../../examples/shared/resident.rs"]
+mod resident;
 
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
@@ -70,10 +72,7 @@ fn median(mut values: Vec<f64>) -> f64 {
 
 /// This process's peak resident memory in MB; NaN where the system does not tell.
 fn peak_megabytes() -> f64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
-    let kilobytes = line.and_then(|line| line.split_whitespace().next()?.parse().ok());
-    kilobytes.unwrap_or(f64::NAN) * 1024e-6
+    resident::bytes("VmHWM").map_or(f64::NAN, |bytes| bytes as f64 / 1e6)
 }
 
 fn one_round(args: &Args, contender: Contender) -> Result<()> {

@@ -148,6 +148,18 @@ fn quantize_takes_any_float_type_and_layout() -> Result<()> {
 }
 
 #[test]
+fn quantize_expands_a_broadcast_view() -> Result<()> {
+    let bytes = |weights: &Tensor| ExpertWeights::quantize(weights, Format::Q4_0)?.to_bytes();
+    for dims in [[1, 18, 32], [3, 1, 32], [3, 18, 1]] {
+        for dtype in [DType::F32, DType::BF16] {
+            let view = normal(4, &dims)?.to_dtype(dtype)?.broadcast_as((3, 18, 32))?;
+            assert_eq!(bytes(&view)?, bytes(&view.contiguous()?)?, "{dtype:?} {dims:?}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn qtensors_keep_their_bytes_and_values() -> Result<()> {
     use GgmlDType::*;
     let types = [F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K];

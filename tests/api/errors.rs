@@ -1,7 +1,5 @@
 //! Each refusal names the op, what it expected and what it got.
 
-use std::fmt::Debug;
-
 use candle_core::DType::{self, BF16, F32, F64, U8, U32};
 use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{D, Module, Result, Tensor, Var};
@@ -12,13 +10,7 @@ use candle_moe_ops::{
 use candle_nn::Linear;
 
 use crate::formats::FORMATS;
-use crate::support::CPU;
-
-#[track_caller]
-pub fn refused<T: Debug>(result: Result<T>, parts: &[&str]) {
-    let message = result.expect_err("the call should fail").to_string();
-    assert!(parts.iter().all(|part| message.contains(part)), "{message:?} lacks one of {parts:?}");
-}
+use crate::support::{CPU, refused};
 
 fn typed(dims: &[usize], dtype: DType) -> Tensor {
     Tensor::zeros(dims, dtype, CPU).unwrap()
@@ -306,6 +298,7 @@ fn sizes_that_overflow_or_cannot_be_allocated() {
     refused(from_bytes((1 << 32, 1 << 32, 32)), &["from_bytes", "overflows"]);
     refused(from_bytes((0, usize::MAX, 32)), &["from_bytes", "overflows"]);
     refused(softmax(&vast(&[1 << 31, 1 << 31], F32), 1), &["softmax", "overflows"]);
+    refused(log_softmax(&vast(&[1 << 31, 1 << 31], F32), 0), &["log_softmax", "overflows"]);
     refused(softmax(&vast(&[BIG, BIG], F32), 1), &["out of memory"]);
     refused(Router::top_k(4).route(&vast(&[1 << 60, 4], F32)), &["router", "overflows"]);
     refused(Router::top_k(4).route(&vast(&[BIG, BIG, 4], BF16)), &["out of memory"]);
@@ -322,6 +315,12 @@ fn sizes_that_overflow_or_cannot_be_allocated() {
     };
     refused(product(1 << 29, 1 << 29), &["mul_mat_id", "overflows"]);
     refused(product(BIG, BIG), &["out of memory"]);
+    let mix = |tokens: usize| {
+        let routing = Routing::new(vast(&[tokens, 1], F32), vast(&[tokens, 1], U32))?;
+        experts(2).forward(&vast(&[tokens, 6], F32), &routing)
+    };
+    refused(mix(1 << 59), &["Experts", "overflows"]);
+    refused(mix(BIG * BIG), &["out of memory"]);
     refused(layer().forward(&vast(&[1 << 30, 1 << 30, 6], F32)), &["MoeLayer", "overflows"]);
     refused(layer().forward(&vast(&[BIG, BIG, 6], F32)), &["out of memory"]);
     refused(

@@ -2,13 +2,12 @@
 
 use candle_core::DType::{BF16, F32, U32};
 use candle_core::op::BackpropOp;
-use candle_core::{CpuStorage, InplaceOp1, Layout, Module, Result, Storage, Tensor, Var};
+use candle_core::{CpuStorage, InplaceOp1, Layout, Module, Result, Storage, Tensor};
 use candle_moe_ops::{
     ExpertWeights, Experts, Format, MoeConfig, Router, Routing, Softmax, mul_mat_id, softmax,
 };
 
-use crate::errors::refused;
-use crate::support::{CPU, bits, floats, normal, random_layer};
+use crate::support::{CPU, bits, floats, normal, random_layer, refused};
 
 /// One element short of `dims`.
 fn short(dims: &[usize], storage: fn(usize) -> CpuStorage) -> Tensor {
@@ -60,16 +59,6 @@ fn a_tensor_whose_storage_has_changed_type_is_refused() -> Result<()> {
     floats.inplace_op1(&ToBytes)?;
     refused(softmax(&floats, 2), &["softmax", "xs", "F32", "got U8"]);
     refused(mul_mat_id(&weights, &xs, &ids), &["weights", "F32", "got U8"]);
-    Ok(())
-}
-
-#[test]
-fn ids_overwritten_before_the_backward_pass_are_not_followed() -> Result<()> {
-    let logits = Var::from_tensor(&normal(1, &[3, 8])?)?;
-    let routing = Router::top_k(2).route(&logits)?;
-    routing.ids().slice_set(&Tensor::full(u32::MAX, (3, 2), CPU)?, 0, 0)?;
-    let gradients = routing.weights().sqr()?.backward()?;
-    assert_eq!(floats(gradients.get(&logits).expect("a gradient"))?, [0.0; 24]);
     Ok(())
 }
 

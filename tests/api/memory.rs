@@ -1,47 +1,13 @@
 //! How much memory weights and calls take. Each test counts in a process of its own.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 
 use candle_core::{DType, Result, Tensor, Var};
 use candle_moe_ops::{ExpertWeights, Experts, Format, Router, Softmax, mul_mat_id};
 
 use crate::formats::{FORMATS, stored_bytes};
-use crate::support::{CPU, in_child, normal, random_experts, random_weights};
-
-struct Counting;
-
-static LIVE: AtomicUsize = AtomicUsize::new(0);
-static PEAK: AtomicUsize = AtomicUsize::new(0);
-
-// SAFETY: every request goes to `System` unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
-        let start = unsafe { System.alloc(layout) };
-        if !start.is_null() {
-            PEAK.fetch_max(LIVE.fetch_add(layout.size(), SeqCst) + layout.size(), SeqCst);
-        }
-        start
-    }
-
-    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        LIVE.fetch_sub(layout.size(), SeqCst);
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(start, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-/// What `body` gives, the bytes that it left allocated, and the most that it had at once.
-fn measure<T>(body: impl FnOnce() -> Result<T>) -> Result<(T, usize, usize)> {
-    let before = LIVE.load(SeqCst);
-    PEAK.store(before, SeqCst);
-    let value = body()?;
-    Ok((value, LIVE.load(SeqCst).saturating_sub(before), PEAK.load(SeqCst) - before))
-}
+use crate::heap::{LARGEST, measure};
+use crate::support::{CPU, in_child, normal, random_experts, random_weights, refused};
 
 /// The most that `op` allocates beside its output.
 fn scratch(op: impl FnOnce() -> Result<Tensor>) -> Result<usize> {
@@ -124,7 +90,7 @@ fn clones_shards_and_fused_halves_share_their_weights() {
             );
             let (_, _, peak) = measure(|| {
                 let experts = Experts::from_fused(gate_up.clone(), down.clone())?;
-                Ok((experts.shard(1, 2)?, experts.to_device(CPU)?, gate_up.narrow(1, 3)?))
+                Result::Ok((experts.shard(1, 2)?, experts.to_device(CPU)?, gate_up.narrow(1, 3)?))
             })?;
             assert!(peak < 16 << 10, "{format}: {peak} bytes");
         }
@@ -157,6 +123,27 @@ fn softmax_expands_no_mask_and_copies_no_view() {
             out_of_place.max(in_place) < xs.elem_count() / 4,
             "{out_of_place} and {in_place} bytes"
         );
+        Ok(())
+    });
+}
+
+/// The blocks fit, but not one matrix in F32. candle's own copy of the view would abort.
+#[test]
+fn quantising_a_broadcast_view_that_cannot_be_expanded_is_an_error() {
+    const SIDE: usize = 2048;
+    // The limit ends before an error is shown: naming its backtrace's frames takes more than that.
+    let limited = |make: &dyn Fn() -> Result<ExpertWeights>| {
+        LARGEST.store(SIDE * SIDE, Relaxed);
+        let weights = make();
+        LARGEST.store(usize::MAX, Relaxed);
+        weights
+    };
+    alone(|| {
+        limited(&|| random_weights(1, Format::Q4_0, (1, SIDE, SIDE)))?;
+        for dtype in [DType::BF16, DType::F16, DType::F32, DType::F64] {
+            let view = Tensor::ones((), dtype, CPU)?.broadcast_as((1, SIDE, SIDE))?;
+            refused(limited(&|| ExpertWeights::quantize(&view, Format::Q4_0)), &["out of memory"]);
+        }
         Ok(())
     });
 }

@@ -1,8 +1,10 @@
-//! Seeded inputs, and tests that need a process of their own.
+//! Seeded inputs, checks, and tests that need a process of their own.
 
+use std::fmt::Debug;
+use std::ops::Deref;
 use std::process::Command;
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_moe_ops::{ExpertWeights, Experts, Format, MoeLayer, Router};
 use candle_nn::Linear;
 use rand::{Rng, SeedableRng, rngs::StdRng};
@@ -29,6 +31,17 @@ pub fn bits(tensor: &Tensor) -> Result<Vec<u32>> {
     Ok(values.into_iter().map(f32::to_bits).collect())
 }
 
+/// The sum of the squares of an F32 tensor.
+pub fn energy(tensor: &Tensor) -> Result<f32> {
+    tensor.sqr()?.sum_all()?.to_scalar()
+}
+
+#[track_caller]
+pub fn refused<T: Debug>(result: Result<T>, parts: &[&str]) {
+    let message = result.expect_err("the call should fail").to_string();
+    assert!(parts.iter().all(|part| message.contains(part)), "{message:?} lacks one of {parts:?}");
+}
+
 pub fn random_weights(
     seed: u64,
     format: Format,
@@ -53,6 +66,19 @@ pub fn random_layer(format: Format) -> Result<MoeLayer> {
     let gate = |rows| Result::Ok(Linear::new((normal(3, &[rows, 256])? / 16.0)?, None));
     MoeLayer::new(gate(4)?, Router::top_k(2), random_experts(format, 4, 256, 256)?)?
         .shared(random_experts(format, 1, 256, 256)?, Some(gate(1)?))
+}
+
+/// The gate, gate and up, and down of 4 experts, 300 by 40.
+pub fn variables() -> Result<Vec<Var>> {
+    let shapes: [&[usize]; 3] = [&[4, 300], &[4, 80, 300], &[4, 300, 40]];
+    shapes.into_iter().map(|dims| Var::from_tensor(&(normal(1, dims)? / 16.0)?)).collect()
+}
+
+/// A layer that shares the storage of [`variables`], or of copies of them.
+pub fn layer_of(tensors: &[impl Deref<Target = Tensor>]) -> Result<MoeLayer> {
+    let stack = |index: usize| ExpertWeights::from_tensor(&tensors[index]);
+    let gate = Linear::new(Tensor::clone(&tensors[0]), None);
+    MoeLayer::new(gate, Router::top_k(2), Experts::from_fused(stack(1)?, stack(2)?)?)
 }
 
 /// Runs the current test again in a new process with `env`, and returns what `body` gave there.

@@ -1,50 +1,95 @@
-//! Results do not depend on threads, and the environment picks the CPU tier.
+//! No op's results or gradients depend on threads, or on an earlier call's failure.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use candle_core::{Module, Result, Var};
+use candle_core::backprop::GradStore;
+use candle_core::{CpuStorage, CustomOp1, DType, Layout, Module, Result, Shape, Tensor, Var};
 use candle_moe_ops::{
-    ExpertWeights, Format, MoeLayer, Projection, Router, Softmax, backend_name, hooks, log_softmax,
-    mul_mat_id, softmax,
+    ExpertWeights, Format, MoeLayer, Projection, Router, Softmax, backward, hooks,
+    load_balancing_loss, log_softmax, mul_mat_id, router_z_loss, softmax, softmax_last_dim,
 };
 use rayon::prelude::*;
 
-use crate::support::{CPU, bits, in_child, normal, random_layer};
-use crate::training::{layer_of, variables};
+use crate::support::{bits, in_child, layer_of, normal, random_layer, variables};
 
 fn layers() -> Result<Vec<MoeLayer>> {
     [Format::F32, Format::BF16, Format::Q4K].into_iter().map(random_layer).collect()
 }
 
-/// A hash of every op's output and of a layer's gradients, at sizes that use the thread pool.
-fn digest(layers: &[MoeLayer], seed: u64) -> Result<u64> {
-    let (xs, mut hasher) = (normal(seed, &[70, 256])?, DefaultHasher::new());
-    let (long, routing) =
-        (normal(seed, &[150_000])?, Router::top_k(3).route(&normal(seed, &[70, 4])?)?);
+fn results(layers: &[MoeLayer], seed: u64) -> Result<Vec<Tensor>> {
+    let (xs, long) = (normal(seed, &[70, 256])?, normal(seed, &[150_000])?);
+    let (rows, routing) =
+        (long.reshape((500, 300))?, Router::top_k(3).route(&normal(seed, &[70, 4])?)?);
     let weights = ExpertWeights::quantize(&normal(seed, &[4, 70, 256])?, Format::Q5K)?;
     let in_place = long.reshape((5, 100, 300))?.copy()?;
     Softmax::new().causal().mask(&normal(seed, &[300])?).apply_in_place(&in_place, 2)?;
-    let mut outputs = vec![
+    let (wide, a, b) =
+        (Router::top_k(8).route(&rows)?, normal(seed, &[4, 2, 256])?, normal(seed, &[4, 256, 2])?);
+    let mut results = vec![
         softmax(&long, 0)?,
-        log_softmax(&long.reshape((500, 300))?, 0)?,
-        Router::top_k(8).route(&long.reshape((500, 300))?)?.weights().clone(),
-        weights.dequantize()?,
+        softmax_last_dim(&rows.to_dtype(DType::F64)?)?,
+        log_softmax(&rows, 0)?,
         in_place,
+        wide.weights().clone(),
+        wide.ids().clone(),
+        weights.dequantize()?,
         mul_mat_id(&weights, &xs, routing.ids())?,
+        mul_mat_id(&weights.exact_activations(true), &xs, routing.ids())?,
+        layers[0].experts().forward(&xs, &routing)?,
+        layers[2].clone().adapter(Projection::Up, &a, &b, 0.1)?.forward(&xs)?,
     ];
     for layer in layers {
-        outputs.extend([layer.forward(&xs)?, layer.forward(&xs.get(0)?)?]);
+        results.extend([layer.forward(&xs)?, layer.forward(&xs.get(0)?)?]);
     }
-    let (mut trained, tokens) = (variables()?, Var::from_tensor(&normal(seed, &[70, 300])?)?);
-    let tensors: Vec<_> = trained.iter().map(Var::as_tensor).collect();
-    let gradients = softmax(&layer_of(&tensors)?.forward(&tokens)?, 1)?.sqr()?.backward()?;
-    trained.push(tokens);
-    let (a, b) = (normal(seed, &[4, 2, 256])?, normal(seed, &[4, 256, 2])?);
-    outputs.push(layers[2].clone().adapter(Projection::Up, &a, &b, 0.1)?.forward(&xs)?);
-    outputs.extend(
-        trained.iter().map(|variable| gradients.get(variable).expect("a gradient").clone()),
-    );
-    outputs.iter().try_for_each(|output| bits(output).map(|bits| bits.hash(&mut hasher)))?;
+    Ok(results)
+}
+
+fn gradients_of(variables: &[Var], store: GradStore) -> Vec<Tensor> {
+    variables.iter().map(|variable| store.get(variable).expect("a gradient").clone()).collect()
+}
+
+/// Both router losses, and gradients through them, the router and both softmaxes.
+fn rowwise_gradients(seed: u64) -> Result<Vec<Tensor>> {
+    let variable = |dims: &[usize]| Var::from_tensor(&normal(seed, dims)?);
+    let inputs = [variable(&[4, 64, 300])?, variable(&[300])?, variable(&[4])?, variable(&[4])?];
+    let [scores, mask, slopes, sinks] = &inputs;
+    let op = Softmax::new().softcap(4.0).causal().mask(mask).alibi(slopes).sinks(sinks);
+    let routings = [Router::top_k(8).renormalize(false).route(scores)?];
+    let kept = normal(seed, &[4, 64])?.gt(-1f32)?;
+    let losses =
+        [load_balancing_loss(&routings, Some(&kept))?, router_z_loss(&routings, Some(&kept))?];
+    let terms = [op.apply(scores, 2)?, log_softmax(scores, 1)?, routings[0].weights().clone()];
+    let sum = (&losses[0] + &losses[1])?;
+    let sum = terms.iter().try_fold(sum, |sum, term| sum + term.sqr()?.mean_all()?)?;
+    Ok([losses.to_vec(), gradients_of(&inputs, sum.backward()?)].concat())
+}
+
+/// Through a dense layer by candle's backward pass, and through quantised weights by the crate's.
+fn product_gradients(quantised: &MoeLayer, seed: u64) -> Result<Vec<Tensor>> {
+    let variable = |dims: &[usize]| Var::from_tensor(&normal(seed, dims)?);
+    let mut dense = variables()?;
+    dense.push(variable(&[70, 300])?);
+    let store = softmax(&layer_of(&dense)?.forward(&dense[3])?, 1)?.sqr()?.backward()?;
+
+    let shapes: [&[usize]; 5] = [&[70, 256], &[4, 2, 256], &[4, 256, 2], &[4], &[4, 256]];
+    let inputs = shapes.into_iter().map(variable).collect::<Result<Vec<_>>>()?;
+    let [xs, a, b, scale, bias] = [0, 1, 2, 3, 4].map(|index| &inputs[index]);
+    let routing = quantised.route(xs)?;
+    let ys =
+        quantised.clone().adapter(Projection::Down, a, b, 0.1)?.forward_routed(xs, &routing)?;
+    let weights = quantised.experts().weights(Projection::Up).expect("it has them").clone();
+    let ys = mul_mat_id(&weights.scale(scale)?.bias(bias)?, &ys, routing.ids())?;
+    Ok([gradients_of(&dense, store), gradients_of(&inputs, backward(&ys.sqr()?)?)].concat())
+}
+
+/// A hash of every op's results and gradients, at sizes that use the thread pool.
+fn digest(layers: &[MoeLayer], seed: u64) -> Result<u64> {
+    let mut hasher = DefaultHasher::new();
+    let all =
+        [results(layers, seed)?, rowwise_gradients(seed)?, product_gradients(&layers[2], seed)?];
+    for tensor in all.iter().flatten() {
+        bits(tensor)?.hash(&mut hasher);
+    }
     Ok(hasher.finish())
 }
 
@@ -52,7 +97,12 @@ fn digest(layers: &[MoeLayer], seed: u64) -> Result<u64> {
 fn bits_do_not_depend_on_the_thread_count() {
     for (tier, _) in hooks::cpu_tiers().into_iter().filter(|tier| tier.1) {
         let digests = ["1", "3", "64"].map(|threads| {
-            let env = [("CANDLE_MOE_ISA", tier), ("CANDLE_NUM_THREADS", threads)];
+            // The losses also run on rayon, through candle's ops.
+            let env = [
+                ("CANDLE_MOE_ISA", tier),
+                ("CANDLE_NUM_THREADS", threads),
+                ("RAYON_NUM_THREADS", threads),
+            ];
             in_child(&env, || {
                 let pool = candle_core::utils::barrier_pool().n_workers() + 1;
                 assert_eq!(pool.to_string(), threads);
@@ -81,12 +131,27 @@ fn sixteen_threads_may_call_at_once() -> Result<()> {
 #[test]
 fn calls_may_come_from_a_rayon_pool() -> Result<()> {
     let layers = layers()?;
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(3).build().expect("threads start");
     let all = || (0..6).into_par_iter().map(|_| digest(&layers, 2)).collect::<Result<Vec<_>>>();
     let expected = digest(&layers, 2)?;
-    assert_eq!(pool.install(all)?, [expected; 6]);
+    for threads in [1, 3, 64] {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
+        assert_eq!(pool.expect("threads start").install(all)?, [expected; 6], "{threads} threads");
+    }
     assert_eq!(candle_core::utils::with_threadpool(|| digest(&layers, 2))?, expected);
     Ok(())
+}
+
+/// Gives a zero, and has no backward pass.
+struct NoBackward;
+
+impl CustomOp1 for NoBackward {
+    fn name(&self) -> &'static str {
+        "no-backward"
+    }
+
+    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
+        Ok((CpuStorage::F32(vec![0.0]), 1.into()))
+    }
 }
 
 #[test]
@@ -97,37 +162,19 @@ fn an_error_leaves_the_next_call_working() -> Result<()> {
     assert!(ExpertWeights::quantize(&normal(1, &[2, 64, 32])?.log()?, Format::Q4_0).is_err());
     assert!(layers[0].forward(&normal(1, &[2, 255])?).is_err());
     assert!(softmax(&normal(1, &[1])?.broadcast_as((1 << 28, 1 << 28))?, 1).is_err());
+    let (xs, routing) = (normal(1, &[2, 256])?, Router::top_k(2).route(&normal(1, &[3, 4])?)?);
+    assert!(Softmax::new().mask(&xs).apply_in_place(&xs, 1).is_err());
+    assert!(Router::top_k(257).route(&xs).is_err());
+    let weights = layers[0].experts().weights(Projection::Up).expect("it has them");
+    assert!(mul_mat_id(weights, &xs, routing.ids()).is_err());
+    assert!(layers[0].experts().forward(&xs, &routing).is_err());
+    assert!(load_balancing_loss(&[], None).is_err());
+    assert!(router_z_loss(&[routing], Some(&xs)).is_err());
+    // This pass fails after the softmax has handed its gradient to the variable.
+    let xs = Var::from_tensor(&xs)?;
+    assert!(backward(&Softmax::new().mask(&xs.apply_op1(NoBackward)?).apply(&xs, 1)?).is_err());
     assert_eq!(digest(&layers, 3)?, before);
     Ok(())
-}
-
-#[test]
-fn the_environment_picks_the_tier() {
-    let tiers = hooks::cpu_tiers();
-    let name = |wanted: &str| {
-        let name = || Ok(backend_name(CPU).map_or_else(|error| error.to_string(), String::from));
-        in_child(&[("CANDLE_MOE_ISA", wanted)], name)
-    };
-    for &(tier, available) in &tiers {
-        if let Some(got) = name(tier) {
-            assert!(if available { got == tier } else { got.contains("CANDLE_MOE_ISA") }, "{got}");
-        }
-    }
-    if let Some(got) = name("") {
-        assert_eq!(Some(&*got), tiers.iter().find(|tier| tier.1).map(|tier| tier.0));
-    }
-}
-
-#[test]
-fn an_unknown_tier_is_an_error_that_lists_the_choices() {
-    in_child(&[("CANDLE_MOE_ISA", "sse9")], || {
-        for error in [backend_name(CPU).unwrap_err(), softmax(&normal(1, &[4])?, 0).unwrap_err()] {
-            let message = error.to_string();
-            assert!(message.contains("CANDLE_MOE_ISA=sse9"), "{message}");
-            assert!(hooks::cpu_tiers().iter().all(|tier| message.contains(tier.0)), "{message}");
-        }
-        Ok(String::new())
-    });
 }
 
 #[test]

@@ -1,32 +1,17 @@
 //! What a training loop relies on, beside the gradients' values, which the table checks.
 
 use candle_core::{CpuStorage, CustomOp1, Layout, Module, Result, Shape, Tensor, Var};
-use candle_moe_ops::{ExpertWeights, Experts, Format, MoeLayer, Projection, Router, softmax};
-use candle_nn::{Linear, Optimizer, SGD};
+use candle_moe_ops::{Format, MoeLayer, Projection, softmax};
+use candle_nn::{Optimizer, SGD};
 
-use crate::support::{CPU, bits, floats, in_child, normal, random_layer};
-
-/// The gate, gate and up, and down of 4 experts, 300 by 40.
-pub fn variables() -> Result<Vec<Var>> {
-    let shapes: [&[usize]; 3] = [&[4, 300], &[4, 80, 300], &[4, 300, 40]];
-    shapes.into_iter().map(|dims| Var::from_tensor(&(normal(1, dims)? / 16.0)?)).collect()
-}
-
-pub fn layer_of(tensors: &[impl AsRef<Tensor>]) -> Result<MoeLayer> {
-    let stack = |index: usize| ExpertWeights::from_tensor(tensors[index].as_ref());
-    let gate = Linear::new(tensors[0].as_ref().clone(), None);
-    MoeLayer::new(gate, Router::top_k(2), Experts::from_fused(stack(1)?, stack(2)?)?)
-}
-
-fn tensors(variables: &[Var]) -> Vec<Tensor> {
-    variables.iter().map(|variable| variable.as_tensor().clone()).collect()
-}
+use crate::support::{
+    CPU, bits, energy, floats, in_child, layer_of, normal, random_layer, variables,
+};
 
 #[test]
 fn a_layer_sees_each_step_of_an_optimiser() -> Result<()> {
     let (variables, xs) = (variables()?, normal(2, &[16, 300])?);
-    let (layer, mut optimiser) =
-        (layer_of(&tensors(&variables))?, SGD::new(variables.clone(), 0.5)?);
+    let (layer, mut optimiser) = (layer_of(&variables)?, SGD::new(variables.clone(), 0.5)?);
     let mut losses = Vec::new();
     for _ in 0..5 {
         let loss = layer.forward(&xs)?.sqr()?.mean_all()?;
@@ -38,7 +23,8 @@ fn a_layer_sees_each_step_of_an_optimiser() -> Result<()> {
     }
     assert!(losses.is_sorted_by(|a, b| a > b), "{losses:?}");
     let copies = variables.iter().map(|variable| variable.as_detached_tensor().copy());
-    let frozen = layer_of(&copies.collect::<Result<Vec<_>>>()?)?.forward(&xs)?;
+    let copies = copies.collect::<Result<Vec<_>>>()?;
+    let frozen = layer_of(&Vec::from_iter(&copies))?.forward(&xs)?;
     assert!(!frozen.track_op());
     assert!(
         floats(&(frozen - layer.forward(&xs)?)?)?.iter().all(|difference| difference.abs() < 1e-5)
@@ -49,7 +35,7 @@ fn a_layer_sees_each_step_of_an_optimiser() -> Result<()> {
 #[test]
 fn threads_may_run_backward_through_one_graph() -> Result<()> {
     let variables = variables()?;
-    let ys = layer_of(&tensors(&variables))?.forward(&normal(2, &[16, 300])?)?;
+    let ys = layer_of(&variables)?.forward(&normal(2, &[16, 300])?)?;
     let gradients = |seed: u64| -> Result<Vec<Vec<u32>>> {
         let store = (&ys * normal(seed, ys.dims())?)?.backward()?;
         variables.iter().map(|variable| bits(store.get(variable).expect("a gradient"))).collect()
@@ -69,14 +55,13 @@ fn threads_may_run_backward_through_one_graph() -> Result<()> {
 #[test]
 fn the_crates_backward_gives_candles_gradients() -> Result<()> {
     let mut variables = variables()?;
-    let (layer, xs) = (layer_of(&tensors(&variables))?, Var::from_tensor(&normal(2, &[16, 300])?)?);
+    let (layer, xs) = (layer_of(&variables)?, Var::from_tensor(&normal(2, &[16, 300])?)?);
     let loss = layer.forward(&(layer.forward(&xs)? + xs.as_tensor())?)?.sqr()?.sum_all()?;
     variables.push(xs);
     let (ours, candles) = (candle_moe_ops::backward(&loss)?, loss.backward()?);
     for variable in &variables {
         let [ours, candles] =
             [&ours, &candles].map(|store| store.get(variable).expect("a gradient"));
-        let energy = |tensor: &Tensor| tensor.sqr()?.sum_all()?.to_scalar::<f32>();
         assert!(energy(&(ours - candles)?)? < 1e-12 * energy(candles)?);
     }
     Ok(())
@@ -114,7 +99,6 @@ fn an_adapter_of_zeros_changes_nothing_and_a_second_replaces_the_first() -> Resu
     let (a, b) = (normal(2, &[4, 2, 256])?, normal(3, &[4, 256, 2])?);
     let (expected, adapted) = (layer.forward(&xs)?, layer.adapter(Projection::Down, &a, &b, 1.0)?);
     let error = |layer: &MoeLayer| {
-        let energy = |tensor: &Tensor| tensor.sqr()?.sum_all()?.to_scalar::<f32>();
         Result::Ok(energy(&(layer.forward(&xs)? - &expected)?)? / energy(&expected)?)
     };
     assert!(error(&adapted)? > 1e-3);

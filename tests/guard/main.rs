@@ -35,9 +35,11 @@ fn is_readable(address: *const u8) -> Result<bool> {
 /// One test, since the side that is guarded is the whole process's.
 #[test]
 fn no_op_steps_outside_its_buffers() -> Result<()> {
-    // SAFETY: no other thread runs yet. Naming a backtrace's frames would take more allocations
-    // than a process may have mappings.
-    unsafe { std::env::set_var("RUST_BACKTRACE", "0") };
+    // Naming a backtrace's frames would take more allocations than a process may have mappings.
+    for name in ["RUST_BACKTRACE", "RUST_LIB_BACKTRACE"] {
+        // SAFETY: no pool has started, and the harness's thread only waits for this, its one test.
+        unsafe { std::env::set_var(name, "0") };
+    }
     let mut failures = 0;
     for before in [false, true] {
         allocator::GUARD_BEFORE.store(before, Relaxed);
