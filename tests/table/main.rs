@@ -11,6 +11,7 @@ mod emulator;
 mod formats;
 mod inputs;
 mod reference;
+mod sets;
 
 use std::process::ExitCode;
 

@@ -3,12 +3,12 @@ use candle_core::{DType, DType::F32, Device, Module, Tensor};
 use candle_moe_ops::{Format, GroupScore, MoeLayer, Scoring};
 use candle_nn::Linear;
 
-use super::experts::{ACTIVATIONS, Kind, Plan, Set};
 use super::{Case, router};
 use crate::backend::Backend;
 use crate::compare::{self, exactly, nmse, same_bits, values};
 use crate::inputs::{ACTIVATION_TYPES, Random, VIEWS, View, in_batches};
 use crate::reference::{Matrices, Router as Options, sigmoid};
+use crate::sets::{ACTIVATIONS, Kind, Plan, Set};
 
 const SOME: [Format; 4] = [Format::F32, Format::F16, Format::BF16, Format::Q5_0];
 

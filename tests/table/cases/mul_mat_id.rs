@@ -14,7 +14,7 @@ use crate::inputs::{
 };
 use crate::reference::Matrices;
 
-const DENSE: [Format; 3] = [Format::F32, Format::F16, Format::BF16];
+pub const DENSE: [Format; 3] = [Format::F32, Format::F16, Format::BF16];
 /// Dense, and quantised with and without offsets.
 const SOME: [Format; 4] = [Format::F32, Format::BF16, Format::Q8_0, Format::Q4K];
 
@@ -94,7 +94,7 @@ fn check_random(backend: &Backend, weights: &Weights, tokens: usize) -> Result<(
         .try_for_each(|&batch| check_placed(backend, weights, &xs, &ids, batch).map(drop))
 }
 
-fn from_blocks(blocks: &[u8], format: Format, dims: (usize, usize, usize)) -> Result<Weights> {
+pub fn from_blocks(blocks: &[u8], format: Format, dims: (usize, usize, usize)) -> Result<Weights> {
     Weights::new(ExpertWeights::from_bytes(blocks, format, dims, &Device::Cpu)?)
 }
 

@@ -9,9 +9,10 @@ use candle_moe_ops::{
     softmax,
 };
 
-use super::{Case, experts::ACTIVATIONS};
+use super::Case;
 use crate::backend::Backend;
 use crate::compare::{exactly, log_probabilities, nmse, probabilities, values};
+use crate::sets::{ACTIVATION_NAMES, ACTIVATIONS};
 
 pub fn cases() -> Vec<Vec<Case>> {
     vec![cases![Nothing; softmaxes, attention, routers, products, activations]]
@@ -89,8 +90,7 @@ fn activations(backend: &Backend) -> Result<()> {
     let fixture = Fixture::load(backend)?;
     let experts = Experts::from_fused(fixture.weights("gate_up")?, fixture.weights("down")?)?;
     let routing = Routing::new(fixture.input("weights")?, fixture.input("ids")?)?;
-    let names = ["silu", "gelu_tanh", "relu2", "clamped_silu", "swiglu_oai"];
-    names.into_iter().zip(ACTIVATIONS).try_for_each(|(name, activation)| {
+    ACTIVATION_NAMES.into_iter().zip(ACTIVATIONS).try_for_each(|(name, activation)| {
         let ys = experts.clone().activation(activation).forward(&fixture.input("xs")?, &routing)?;
         nmse(&ys, &fixture.result(&format!("experts.{name}"))?, 3e-10).context(name)
     })

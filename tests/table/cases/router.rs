@@ -24,11 +24,11 @@ pub fn cases() -> Vec<Vec<Case>> {
     ]
 }
 
-const SCORINGS: [Scoring; 3] = [Scoring::Softmax, Scoring::Sigmoid, Scoring::SqrtSoftplus];
+pub const SCORINGS: [Scoring; 3] = [Scoring::Softmax, Scoring::Sigmoid, Scoring::SqrtSoftplus];
 const GROUP_SCORES: [GroupScore; 2] = [GroupScore::Max, GroupScore::TopTwoSum];
 
 /// Top `k` with each scoring, renormalised and not.
-fn variants(k: usize) -> impl Iterator<Item = Options> {
+pub fn variants(k: usize) -> impl Iterator<Item = Options> {
     SCORINGS.into_iter().flat_map(move |scoring| {
         [true, false].map(|renormalize| Options { scoring, renormalize, ..Options::top_k(k) })
     })

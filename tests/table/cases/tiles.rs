@@ -10,13 +10,13 @@ use candle_moe_ops::{
 use candle_nn::{Linear, VarBuilder};
 
 use super::Case;
-use super::experts::{ACTIVATIONS, Kind, Plan};
-use super::mul_mat_id::{check, check_placed};
+use super::mul_mat_id::{DENSE, check, check_placed};
 use crate::backend::Backend;
 use crate::compare::{nmse, values};
 use crate::formats::{FORMATS, block_len};
 use crate::inputs::{ACTIVATION_TYPES, INF, NAN, Random, VIEWS, tensor};
 use crate::reference;
+use crate::sets::{ACTIVATIONS, Kind, Plan};
 
 const HALVES: [Format; 2] = [Format::F16, Format::BF16];
 /// For each kind of tile; Q2_K has a scale for each 16 weights.
@@ -28,9 +28,11 @@ pub fn cases() -> Vec<Vec<Case>> {
         cases![Nothing, KINDS; full_and_partial_tiles, fused_tiles, inputs_in_every_layout],
         cases![Speed, KINDS; more_tiles_than_multiprocessors],
         cases![Nothing, HALVES; activations_of_every_size, non_finite_rows],
-        cases![Nothing, [Format::F32, Format::F16, Format::BF16]; weights_on_the_input],
-        cases![Nothing, [Format::F32, Format::F16, Format::BF16]; gate_projections],
-        cases![Nothing; weighted_sums, products_cancel_before_rounding, relu2_of_minus_infinity, gate_up_and_down_of_different_kinds],
+        cases![Nothing, DENSE; weights_on_the_input, gate_projections],
+        cases![Nothing;
+            weighted_sums, products_cancel_before_rounding, relu2_of_minus_infinity,
+            gate_up_and_down_of_different_kinds,
+        ],
     ]
 }
 

@@ -7,7 +7,8 @@ use candle_core::{Device, Module, Tensor, safetensors};
 use candle_moe_ops::{MoeConfig, MoeLayer, Projection};
 use candle_nn::VarBuilder;
 
-use super::{Case, all_zero, dot, gradients};
+use super::Case;
+use super::checks::{all_zero, dot, gradients};
 use crate::backend::{Backend, Needs};
 use crate::compare::{nmse, values};
 use crate::inputs::{Random, View};

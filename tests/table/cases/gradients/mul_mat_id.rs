@@ -1,17 +1,17 @@
 use anyhow::{Context, Result};
 use candle_core::DType::{self, BF16, F32, I32, I64, U32};
 use candle_core::Tensor;
-use candle_moe_ops::{ExpertWeights, Format, mul_mat_id};
+use candle_moe_ops::{Format, mul_mat_id};
 
-use super::{Case, all_zero, check, compare, gradients};
+use super::Case;
+use super::checks::{all_zero, check, compare, gradients};
+use super::stack::Stack;
 use crate::backend::Backend;
 use crate::cases::for_seeds;
+use crate::cases::mul_mat_id::from_blocks;
 use crate::compare::{exactly, nmse, same_bits, values};
 use crate::formats::{FORMATS, block_len, random_blocks};
-use crate::inputs::{
-    ACTIVATION_TYPES, ID_TYPES, NAN, Random, VIEWS, View, Weights, leave_garbage, tensor,
-};
-use crate::reference::Matrices;
+use crate::inputs::{ACTIVATION_TYPES, ID_TYPES, NAN, Random, VIEWS, View, leave_garbage, tensor};
 
 pub fn cases() -> Vec<Vec<Case>> {
     vec![
@@ -23,77 +23,6 @@ pub fn cases() -> Vec<Vec<Case>> {
         ],
         cases![Speed; product_of_many_tokens],
     ]
-}
-
-const ADAPTER_SCALE: f64 = 0.5;
-
-/// A stack of matrices whose parts are the inputs of an op: the matrices unless they are frozen,
-/// then, with `extras`, a scale, a bias and an adapter's two.
-#[derive(Clone)]
-pub struct Stack {
-    pub dims: (usize, usize, usize),
-    pub frozen: Option<Weights>,
-    pub extras: bool,
-}
-
-impl Stack {
-    pub fn draw(&self, random: &mut Random, dtype: DType) -> Result<Vec<Tensor>> {
-        let ((experts, n, k), rank) = (self.dims, 3);
-        let std = (k.max(1) as f64).sqrt().recip();
-        let mut parts = Vec::new();
-        if self.frozen.is_none() {
-            parts.push(random.normal(&[experts, n, k], std, dtype)?);
-        }
-        if self.extras {
-            let scale = (random.normal(&[experts], 0.2, dtype)? + 1.0)?;
-            parts.extend([scale, random.normal(&[experts, n], 0.3, dtype)?]);
-            parts.extend([
-                random.normal(&[experts, rank, k], std, dtype)?,
-                random.normal(&[experts, n, rank], 0.5, dtype)?,
-            ]);
-        }
-        Ok(parts)
-    }
-
-    /// Takes its parts from the front of `parts`, here and in [`expected`](Self::expected).
-    pub fn actual(
-        &self,
-        backend: &Backend,
-        parts: &mut std::slice::Iter<Tensor>,
-    ) -> Result<ExpertWeights> {
-        let mut next = || parts.next().context("too few inputs");
-        let weights = match &self.frozen {
-            Some(frozen) => frozen.on(backend)?,
-            None => ExpertWeights::from_tensor(next()?)?.exact_activations(true),
-        };
-        if !self.extras {
-            return Ok(weights);
-        }
-        Ok(weights.scale(next()?)?.bias(next()?)?.adapter(next()?, next()?, ADAPTER_SCALE)?)
-    }
-
-    /// With the scale and the adapter merged into the matrices.
-    pub fn expected(&self, parts: &mut std::slice::Iter<Vec<f64>>) -> Matrices {
-        let (mut next, (experts, n, k)) =
-            (|| parts.next().expect("an input for each part"), self.dims);
-        let mut matrices = match &self.frozen {
-            Some(frozen) => frozen.expected.clone(),
-            None => Matrices::new(self.dims, next().clone()),
-        };
-        if self.extras {
-            let (scale, bias, a, b) = (next(), next(), next(), next());
-            let rank = a.len().checked_div(experts * k).unwrap_or(0);
-            for (at, value) in matrices.values.iter_mut().enumerate() {
-                let (expert, row, column) = (at / k / n, at / k, at % k);
-                let update: f64 = (0..rank)
-                    .map(|r| b[row * rank + r] * a[(expert * rank + r) * k + column])
-                    .sum();
-                *value = scale[expert] * *value + ADAPTER_SCALE * update;
-            }
-            matrices.bias = bias.clone();
-        }
-        matrices
-    }
 }
 
 /// A product whose inputs are `xs` `[T, C, K]`, then the parts of `stack`.
@@ -187,12 +116,7 @@ fn product_through_frozen_weights(backend: &Backend, format: Format) -> Result<(
         [(37, 290usize.next_multiple_of(block), 1), (262, 30usize.next_multiple_of(block), 2)]
     {
         let blocks = random_blocks(&mut random.0, format, 3 * n * k);
-        let frozen = Weights::new(ExpertWeights::from_bytes(
-            &blocks,
-            format,
-            (3, n, k),
-            &candle_core::Device::Cpu,
-        )?)?;
+        let frozen = from_blocks(&blocks, format, (3, n, k))?;
         let (stack, ids) = (
             Stack { dims: (3, n, k), frozen: Some(frozen), extras: false },
             random.ids(&[7, 2], 3, U32)?,

@@ -9,12 +9,13 @@ use candle_moe_ops::{
 };
 use candle_nn::Linear;
 
-use super::router::SCORINGS;
-use super::{Case, gradients};
+use super::Case;
+use super::checks::gradients;
 use crate::backend::Backend;
-use crate::cases::experts::ACTIVATIONS;
+use crate::cases::router::SCORINGS;
 use crate::compare::{nmse, values};
 use crate::inputs::View;
+use crate::sets::{ACTIVATION_NAMES, ACTIVATIONS};
 
 pub fn cases() -> Vec<Vec<Case>> {
     vec![
@@ -92,8 +93,7 @@ fn pytorch_product(backend: &Backend) -> Result<()> {
 }
 
 fn pytorch_experts(backend: &Backend) -> Result<()> {
-    let names = ["silu", "gelu_tanh", "relu2", "clamped_silu", "swiglu_oai"];
-    names.into_iter().zip(ACTIVATIONS).try_for_each(|(name, activation)| {
+    ACTIVATION_NAMES.into_iter().zip(ACTIVATIONS).try_for_each(|(name, activation)| {
         check(backend, &format!("experts.{name}"), |given| {
             let routing = Routing::new(given["weights"].clone(), given["ids"].clone())?;
             experts(given, "")?.activation(activation).forward(&given["xs"], &routing)

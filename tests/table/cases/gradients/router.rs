@@ -1,36 +1,26 @@
 use anyhow::{Context, Result};
-use candle_core::DType::F32;
+use candle_core::DType::{F32, U32};
 use candle_core::Tensor;
-use candle_moe_ops::{GroupScore, Router, Scoring};
+use candle_moe_ops::{GroupScore, Scoring};
 
-use super::{Case, all_zero, bound, compare, gradients};
+use super::Case;
+use super::checks::{all_zero, bound, compare, gradients};
 use crate::backend::Backend;
 use crate::cases::for_seeds;
+use crate::cases::router::{SCORINGS, build, variants};
 use crate::compare::{exactly, values};
 use crate::inputs::{INF, NAN, Random, VIEWS, View, tensor};
 use crate::reference;
 
-pub const SCORINGS: [Scoring; 3] = [Scoring::Softmax, Scoring::Sigmoid, Scoring::SqrtSoftplus];
-
 pub fn cases() -> Vec<Vec<Case>> {
     vec![cases![Nothing;
         router_with_every_scoring, router_with_random_options, router_whose_scores_underflow,
-        router_of_non_finite_logits, router_of_nothing,
+        router_of_non_finite_logits, router_of_nothing, router_whose_ids_are_overwritten,
     ]]
 }
 
 fn weights(backend: &Backend, options: &reference::Router, logits: &Tensor) -> Result<Tensor> {
-    let mut router = Router::top_k(options.k)
-        .scoring(options.scoring)
-        .renormalize(options.renormalize)
-        .scale(options.scale);
-    if let Some(bias) = &options.bias {
-        router = router.selection_bias(&backend.put(&tensor(bias, bias.len(), F32)?)?);
-    }
-    if let Some((count, keep, score)) = options.groups {
-        router = router.groups(count, keep, score);
-    }
-    Ok(router.route(logits)?.weights().clone())
+    Ok(build(backend, options, View::Contiguous)?.route(logits)?.weights().clone())
 }
 
 /// `logits` are `[T, E]`. Tokens whose picks a small step could change are left out of the loss.
@@ -57,19 +47,10 @@ fn check(
     Ok(got[0].clone())
 }
 
-fn every_router(k: usize) -> impl Iterator<Item = reference::Router> {
-    let with = move |scoring, renormalize| reference::Router {
-        scoring,
-        renormalize,
-        ..reference::Router::top_k(k)
-    };
-    SCORINGS.into_iter().flat_map(move |scoring| [with(scoring, false), with(scoring, true)])
-}
-
 fn router_with_every_scoring(backend: &Backend) -> Result<()> {
     let mut random = Random::new(1);
     for (tokens, experts, k) in [(6, 8, 2), (5, 40, 35), (70, 300, 8)] {
-        for options in every_router(k) {
+        for options in variants(k) {
             check(
                 backend,
                 View::Contiguous,
@@ -100,13 +81,13 @@ fn router_with_random_options(backend: &Backend) -> Result<()> {
 
 fn router_whose_scores_underflow(backend: &Backend) -> Result<()> {
     let logits = [[-200., -201., -199.5, -300.], [-20., -21., -19.5, -25.], [-4., -5., -3.5, -6.]];
-    every_router(3).try_for_each(|options| {
+    variants(3).try_for_each(|options| {
         check(backend, View::Contiguous, &options, tensor(&logits.concat(), (3, 4), F32)?).map(drop)
     })
 }
 
 fn router_of_non_finite_logits(backend: &Backend) -> Result<()> {
-    for options in every_router(3) {
+    for options in variants(3) {
         let logits = tensor(&[0.5, NAN, -INF, 1.5, -INF, -INF, -INF, -INF], (2, 4), F32)?;
         let got = check(backend, View::Contiguous, &options, logits)?;
         all_zero(&got.get(0)?.narrow(0, 1, 2)?)?;
@@ -145,6 +126,26 @@ fn router_of_nothing(backend: &Backend) -> Result<()> {
                 &seed,
             )?[0],
         )?;
+    }
+    Ok(())
+}
+
+/// The caller holds the ids that the backward pass reads. One past the experts would reach the next
+/// token's gradient, and the largest would leave the buffer.
+fn router_whose_ids_are_overwritten(backend: &Backend) -> Result<()> {
+    let (mut random, tokens, experts, k) = (Random::new(4), 3, 8, 2);
+    let logits = [random.normal(&[tokens, experts], 1.0, F32)?];
+    let seed = random.normal(&[tokens, k], 1.0, F32)?;
+    for (scoring, id) in SCORINGS.into_iter().flat_map(|s| [(s, experts as u32), (s, u32::MAX)]) {
+        let options = reference::Router { scoring, ..reference::Router::top_k(k) };
+        let op = |t: &[Tensor]| {
+            let routing = build(backend, &options, View::Contiguous)?.route(&t[0])?;
+            let ids = tensor(&vec![id.into(); tokens * k], (tokens, k), U32)?;
+            routing.ids().slice_set(&backend.put(&ids)?, 0, 0)?;
+            Ok(routing.weights().clone())
+        };
+        let got = gradients(backend, View::Contiguous, &logits, &op, &seed);
+        got.and_then(|got| all_zero(&got[0])).context(format!("{scoring:?}, id {id}"))?;
     }
     Ok(())
 }

@@ -3,7 +3,8 @@ use candle_core::DType::{self, BF16, F32};
 use candle_core::Tensor;
 use candle_moe_ops::{NonFinite, Softmax, log_softmax, softmax};
 
-use super::{Case, all_zero, check, gradients};
+use super::Case;
+use super::checks::{Op, all_zero, check, gradients};
 use crate::backend::Backend;
 use crate::cases::for_seeds;
 use crate::compare::{exactly, nmse, same_bits, values};
@@ -163,7 +164,7 @@ fn softmax_masked_entries_get_zero(backend: &Backend) -> Result<()> {
             let masked = |t: &[Tensor]| Softmax::new().mask(&t[1]).valid_len(4).non_finite(policy);
             let plain = |t: &[Tensor]| Ok(masked(t).apply(&t[0], 0)?);
             let capped = |t: &[Tensor]| Ok(masked(t).softcap(4.0).apply(&t[0], 0)?);
-            for op in [&plain as super::Op, &capped] {
+            for op in [&plain as Op, &capped] {
                 let got = gradients(backend, View::Contiguous, &inputs, op, &seed)?;
                 got.iter().try_for_each(|got| exactly(got, &[0.25, 0., -0.25, 0., 0.]))?;
             }
