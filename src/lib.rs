@@ -37,6 +37,8 @@ mod manual {
     mod models {}
     #[doc = include_str!("../docs/parallelism.md")]
     mod parallelism {}
+    #[doc = include_str!("../docs/training.md")]
+    mod training {}
 }
 
 /// Names the kernels that ops on `device` run: `"cuda"`, `"metal"`, or a CPU tier such as `"avx2"`.
