@@ -1,7 +1,7 @@
 // Quantised weights against activations that were rounded to 8 bits, with `dp4a`. Metal lacks that
 // instruction.
 //
-// These kernels are bound by how many instructions a warp runs one after another. So an activation
+// A call is short, so each instruction that a warp runs adds to its latency. So an activation
 // is rounded once for a block or a launch, and each format has its own straight run of code.
 
 // 32 activations. Each half has its own scale, so that a block that gives 16 results can round them.

@@ -65,12 +65,6 @@ FN void store_float(DEVICE u8* buffer, u32 dtype, u64 index, float value) {
     else ((DEVICE u16*)buffer)[index] = dtype == DTYPE_F16 ? float_to_f16(value) : float_to_bf16(value);
 }
 
-FN i64 load_id(const DEVICE u8* buffer, u32 dtype, u64 index) {
-    if (dtype == DTYPE_I64) return ((const DEVICE i64*)buffer)[index];
-    const u32 bits = ((const DEVICE u32*)buffer)[index];
-    return dtype == DTYPE_I32 ? (i64)(i32)bits : (i64)bits;
-}
-
 // One access, at a multiple of 16 bytes.
 FN uint4 load16(const DEVICE u8* address) { return *(const DEVICE uint4*)address; }
 FN void store16(DEVICE u8* address, uint4 words) { *(DEVICE uint4*)address = words; }

@@ -36,7 +36,7 @@ struct Options {
     #[arg(long, value_delimiter = ',', default_value = "softmax,router,q4_k,bf16")]
     only: Vec<String>,
     /// The sizes of the experts' batches.
-    #[arg(long, value_delimiter = ',', default_value = "1,32,512,4096")]
+    #[arg(long, value_delimiter = ',', default_value = "1,16,32,512,4096")]
     tokens: Vec<usize>,
     /// Passed by `cargo bench`.
     #[arg(long, hide = true)]

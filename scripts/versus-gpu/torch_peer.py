@@ -110,7 +110,7 @@ def main() -> None:
         for length in [128, 1024, 8192, 32_768, 131_072]:
             softmax(timer, name, dtype, length, 1 << 16 if options.quick else 256 << 20)
     router(timer, 4096, 128)
-    for tokens in [1, 32] if options.quick else [1, 32, 512, 4096]:
+    for tokens in [1, 32] if options.quick else [1, 16, 32, 512, 4096]:
         experts(timer, tokens, *((16, 256, 256) if options.quick else (128, 2048, 768)))
 
 

@@ -96,6 +96,9 @@ fn layer(target: Target, format: Format) -> Result<()> {
     let layer =
         MoeLayer::new(gate(3)?, Router::top_k(2), routed)?.shared(shared, Some(gate(1)?))?;
     let xs = random(rng, &[TOKENS, SIZE])?;
+    let counting = Rc::new(Counting(Emulator::new(target), Cell::new(0)));
+    with_executor(counting.clone(), || layer.forward(&xs.narrow(0, 0, 1)?))?;
+    ensure!(counting.1.get() == 5, "one token takes {} launches", counting.1.get());
     compare(target, [8000, 20_000], || layer.forward(&xs))
 }
 

@@ -58,13 +58,14 @@ FN void matvec(CONSTANT MatvecArgs& args, Thread t, u32 set, const DEVICE u8* xs
     const bool shared = set == 1;
     const u32 block = shared ? t.block_x - args.picks.slots * args.passes[0].row_blocks : t.block_x;
     const u32 token = t.block_y, slot = block / pass.row_blocks, top = block % pass.row_blocks * ROWS;
+    Words<2> id = {{0, 0}};
+    if (!shared) id = fetch_id(args.picks, ids, token, slot);
     const Vector x = {xs, input_start(args.xs, token, slot), args.xs.rows.step, args.xs.rows.dtype};
 #ifdef DIALECT_CUDA
     if (KIND == IN_BYTES && args.rounds_input[set]) round_input(t, x, pass.parts[0].k, (Rounded*)(t.shared + SUMS_BYTES));
 #endif
-    // Warps that had nothing to round fetch the id meanwhile.
-    const u32 expert = shared ? 0 : picked_expert(args.picks, ids, token, slot);
     if (KIND == IN_BYTES) block_barrier();
+    const u32 expert = shared ? 0 : fetched_expert(args.picks, id);
 
     const bool valid = shared || expert < args.picks.experts, fused = pass.gating == GATE_FUSED;
     const u32 warps = fused ? t.warps / 2 : t.warps, part = t.warp < warps ? 0 : 1;
@@ -168,7 +169,7 @@ MATVEC(matvec_floats, IN_FLOATS, 4, 2)
 MATVEC_SUM(matvec_sum_dense, ONLY_DENSE, 1, 3)
 MATVEC_SUM(matvec_sum_floats, IN_FLOATS, 2, 2)
 #else
-// Before sm_90, three blocks would spill.
-MATVEC(matvec_bytes, IN_BYTES, 4, __CUDA_ARCH__ >= 900 ? 3 : 2)
+// On other cards three blocks would spill.
+MATVEC(matvec_bytes, IN_BYTES, 4, __CUDA_ARCH__ == 900 ? 3 : 2)
 MATVEC_SUM(matvec_sum_bytes, IN_BYTES, 2, 2)
 #endif

@@ -55,11 +55,25 @@ struct Picks {
 // `picks.experts` for an id that is out of range.
 FN u32 local_expert(CONSTANT Picks& picks, i64 id) { return u32(lesser(u64(id) - picks.first_id, u64(picks.experts))); }
 
-// The same for one slot; 0 if there are no ids.
-FN u32 picked_expert(CONSTANT Picks& picks, const DEVICE u8* ids, u32 token, u32 slot) {
-    if (picks.ids.dtype == DTYPE_NONE) return 0;
+// The words of one slot's id. Nothing here waits for them, so other loads can follow at once.
+FN Words<2> fetch_id(CONSTANT Picks& picks, const DEVICE u8* ids, u32 token, u32 slot) {
+    Words<2> id = {{0, 0}};
+    if (picks.ids.dtype == DTYPE_NONE) return id;
     const u64 index = row_start(picks.ids, picks.first_token + token) + slot * picks.ids.step;
-    return local_expert(picks, load_id(ids, picks.ids.dtype, index));
+    const DEVICE u32* words = (const DEVICE u32*)ids + (picks.ids.dtype == DTYPE_I64 ? 2 * index : index);
+    id.at[0] = words[0];
+    if (picks.ids.dtype == DTYPE_I64) id.at[1] = words[1];
+    return id;
+}
+
+// `local_expert` for those words; 0 if there are no ids.
+FN u32 fetched_expert(CONSTANT Picks& picks, Words<2> id) {
+    if (picks.ids.dtype == DTYPE_NONE) return 0;
+    return local_expert(picks, picks.ids.dtype == DTYPE_I32 ? i64(i32(id.at[0])) : i64(u64(id.at[1]) << 32 | id.at[0]));
+}
+
+FN u32 picked_expert(CONSTANT Picks& picks, const DEVICE u8* ids, u32 token, u32 slot) {
+    return fetched_expert(picks, fetch_id(picks, ids, token, slot));
 }
 
 // 1 if there are no weights.

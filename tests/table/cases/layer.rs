@@ -150,16 +150,26 @@ fn gated_shared_expert(backend: &Backend, format: Format) -> Result<()> {
 }
 
 fn shared_expert_of_another_kind(backend: &Backend) -> Result<()> {
-    for (format, kind, activation) in
-        [(Format::F16, Kind::Ungated, 2), (Format::Q8_0, Kind::Fused, 4)]
-    {
+    for (routed, format, kind, activation, exact) in [
+        (Format::Q4_1, Format::F16, Kind::Ungated, 2, false),
+        (Format::Q4_1, Format::Q8_0, Kind::Fused, 4, false),
+        (Format::Q4_1, Format::Q5_0, Kind::Gated, 0, true),
+        (Format::F32, Format::Q8_0, Kind::Gated, 0, false),
+    ] {
         let plan = Plan {
             kind,
             activation: ACTIVATIONS[activation],
+            exact,
             scales_and_biases: true,
             ..Plan::of(format)
         };
-        Layer::new(backend, Format::Q4_1)?.shared(plan, true)?.check()?;
+        let mut random = Random::new(3);
+        let routed = Plan { formats: [routed; 3], experts: EXPERTS, ..Plan::of(Format::Q4_1) };
+        let layer = Layer {
+            routed: routed.draw(backend, &mut random)?,
+            ..Layer::new(backend, Format::Q4_1)?
+        };
+        layer.shared(plan, true)?.check()?;
     }
     Ok(())
 }

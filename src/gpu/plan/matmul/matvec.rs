@@ -77,16 +77,18 @@ impl Kind {
     }
 }
 
-/// Whether these kernels should take a product with `m` that keeps `hidden` floats for each token.
-pub(super) fn suits(
-    tokens: usize,
-    slots: usize,
-    m: &Matrices,
+/// Whether these kernels should take a call that multiplies by `all`, and keeps `hidden` floats for
+/// each token.
+pub(super) fn suits<'a>(
+    (tokens, slots): (usize, usize),
+    mut all: impl Iterator<Item = &'a Matrices>,
     hidden: usize,
     target: &Target,
 ) -> bool {
-    // A quantised tile costs about as much to decode for one pair as for a hundred.
-    let is_sparse = tokens * slots <= m.experts && Kind::of([m].into_iter(), target) == Kind::Bytes;
+    // A quantised tile costs about as much to decode for one pair as for a hundred. A shared
+    // expert is one matrix for all tokens, so its calls are never sparse.
+    let is_sparse = all
+        .all(|m| tokens * slots <= m.experts && Kind::of([m].into_iter(), target) == Kind::Bytes);
     !target.plain
         && (tokens <= MAX_TOKENS || (is_sparse && slots > 0))
         && tokens * slots <= MAX_PAIRS
@@ -182,7 +184,7 @@ fn multiply(
     let halves = if parts.iter().any(|[_, up]| up.is_some()) { 2 } else { 1 };
     let blocks = route.slots * passes[0].row_blocks as usize + passes[1].row_blocks as usize;
     // Blocks that would run in two waves are faster at half the size.
-    let resident = if kind == Kind::Bytes && target.compute_capability >= 90 { 3 } else { 2 };
+    let resident = if kind == Kind::Bytes && target.compute_capability == 90 { 3 } else { 2 };
     let crowded = blocks * route.tokens > resident * target.multiprocessors as usize;
     let most = if crowded { MAX_WARPS / 2 } else { MAX_WARPS };
     let warps = halves * warps(matrices().map(pieces).fold(0, usize::max), team, most / halves);

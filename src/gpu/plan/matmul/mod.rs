@@ -27,7 +27,7 @@ pub(super) fn mul_mat_id(spec: &MulMatIdSpec, target: &Target) -> Result<Plan> {
         return Ok(plan);
     }
     check_sizes(spec.slots, [&spec.weights])?;
-    if matvec::suits(spec.tokens, spec.slots, &spec.weights, 0, target) {
+    if matvec::suits((spec.tokens, spec.slots), [&spec.weights].into_iter(), 0, target) {
         matvec::mul_mat_id(&mut plan, spec, out, target)?;
     } else {
         tiled::mul_mat_id(&mut plan, spec, out, target)?;
@@ -44,7 +44,8 @@ pub(super) fn experts(spec: &ExpertsSpec, target: &Target) -> Result<Plan> {
     }
     check_sizes(spec.slots, mlps(spec).map(|(mlp, _)| &mlp.up))?;
     let hidden = mlps(spec).map(|(mlp, slots)| slots * mlp.up.n).sum();
-    if matvec::suits(spec.tokens, spec.slots, &spec.routed.up, hidden, target) {
+    let all = mlps(spec).flat_map(|(mlp, _)| mlp.gate.iter().chain([&mlp.up, &mlp.down]));
+    if matvec::suits((spec.tokens, spec.slots), all, hidden, target) {
         matvec::experts(&mut plan, spec, out, target)?;
     } else {
         tiled::experts(&mut plan, spec, out, target)?;

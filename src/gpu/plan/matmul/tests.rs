@@ -138,6 +138,11 @@ fn quantised_pairs_take_tiles_once_they_outnumber_the_experts() {
     ] {
         assert_eq!(names(&plan_layer(layer(format, tokens), &Target::H100))[0], first);
     }
+    let mut dense_down = layer(Format::Q4K, 9);
+    dense_down.routed.down = matrices(Format::BF16, EXPERTS, HIDDEN, WIDTH);
+    for spec in [dense_down, with_shared(layer(Format::Q4K, 9))] {
+        assert_eq!(names(&plan_layer(spec, &Target::H100))[0], "group_pairs");
+    }
 }
 
 /// With the router's one launch and a shared expert's gate, a layer has five.
