@@ -93,7 +93,7 @@ impl Experts {
         Ok(Self { fused: gate_up.stored().track_op().then_some(gate_up), ..halves })
     }
 
-    /// Experts that compute `down(activation(up(x)))`.
+    /// Experts that compute `down(activation(up(x)))`, from `up` `[E, F, H]` and `down` `[E, H, F]`.
     ///
     /// # Errors
     /// If the shapes or devices disagree.

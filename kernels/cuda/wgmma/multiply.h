@@ -35,14 +35,12 @@ template <int N> FN void multiply_dense(Thread t, u32 steps, Rings& rings, Sums&
     if (t.lane == 0) arrive(last_weights), arrive(last_inputs);
 }
 
-enum : u32 { SIGNED_CODES = FORMAT == Q8_0 || FORMAT == IQ4NL || FORMAT == IQ4XS || FORMAT == MXFP4 };
-
 // The weights of bytes `byte` and `byte + 1` of `codes`, as BF16. A code becomes a float by being
 // placed in the mantissa of a power of two.
 FN u32 weights_of(u32 codes, u32 byte, float scale, float offset) {
     float values[2];
     UNROLL for (u32 i = 0; i < 2; i++) {
-        if (SIGNED_CODES) {
+        if (has_signed_codes(FORMAT)) {
             const u32 raised = __byte_perm(codes ^ 0x80808080u, 0x47000000u, 0x7404u + 0x10u * (byte + i));
             values[i] = (bits_to_float(raised) - 32896.0f) * scale;
         } else {

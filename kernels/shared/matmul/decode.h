@@ -25,6 +25,9 @@ FN constexpr bool has_long_blocks(u32 format) { return (format >= Q2K && format 
 // Whether the two halves of a group can differ in scale.
 FN bool has_split_scales(u32 format) { return format == Q2K || format == Q3K || format == Q6K; }
 
+// Whether a code can be negative.
+FN bool has_signed_codes(u32 format) { return format == Q8_0 || format == IQ4NL || format == IQ4XS || format == MXFP4; }
+
 FN float code_value(u32 codes, int byte) { return float(i32(codes << (24 - 8 * byte)) >> 24); }
 
 // The values of IQ4's 16 codes, then twice those of MXFP4's, for the low and the high nibbles.

@@ -173,7 +173,7 @@ impl Run {
     /// larger. It may count `fill` among them, and an element in two lanes.
     ///
     /// # Safety
-    /// See [`Run`]. The buffer holds floats, and `to` is no longer than that.
+    /// See [`Run`]. The buffer holds floats, and `to` has at most `len.div_ceil(16)` vectors.
     #[inline(always)]
     pub unsafe fn read<S: Simd>(self, s: S, len: usize, fill: f32, to: &mut [Lanes]) -> S::F {
         // SAFETY: the caller's promise, for the buffer's own type.

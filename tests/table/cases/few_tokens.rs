@@ -5,13 +5,13 @@ use candle_core::DType::{BF16, F32, I32, U32};
 use candle_moe_ops::{Experts, Format, Routing};
 
 use super::Case;
-use super::experts::{Kind, Plan, Set};
 use super::mul_mat_id::check;
 use crate::backend::Backend;
 use crate::compare::{nmse, values};
 use crate::formats::FORMATS;
 use crate::inputs::{INF, NAN, Random, tensor};
 use crate::reference;
+use crate::sets::{Kind, Plan, Set};
 
 pub fn cases() -> Vec<Vec<Case>> {
     vec![
