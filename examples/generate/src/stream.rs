@@ -3,37 +3,18 @@
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
-use anyhow::{Error, Result, ensure};
+use anyhow::{Error, Result};
 use candle_core::Tensor;
 
-use crate::model::{Config, Model};
+use crate::cli::note;
+use crate::model::Model;
 use crate::source::Vocabulary;
 
 /// The most of `--max-tokens` that the KV cache makes room for before they are generated.
 const RESERVED_TOKENS: usize = 1024;
 
-/// glibc returns freed memory to the system, so each layer would fault its activations in afresh.
-/// It keeps twice as much as the largest block that it has seen freed, up to a block of 32 MiB.
-pub fn keep_freed_memory() {
-    drop(std::hint::black_box(Vec::<u8>::with_capacity(31 << 20)));
-}
-
-/// A line on stderr. Unlike `eprintln!`, it does not panic if stderr is closed, and it is one
-/// write, so lines from several processes do not mix.
-pub fn note(line: String) {
-    let _ = io::stderr().write_all((line + "\n").as_bytes());
-}
-
-/// Refuses a prompt that the model cannot continue.
-pub fn check_prompt(config: &Config, prompt: &[u32]) -> Result<()> {
-    let (len, limit) = (prompt.len(), config.context);
-    ensure!(len > 0, "the prompt has no tokens");
-    ensure!(len <= limit, "the prompt has {len} tokens; {limit} fit");
-    Ok(())
-}
-
-/// Continues a [checked](check_prompt) `prompt`, on stdout if `aloud`. `pick` chooses each token
-/// from logits `[1, vocabulary]`.
+/// Continues a `prompt` that fits the context, on stdout if `aloud`. `pick` chooses each token from
+/// logits `[1, vocabulary]`.
 pub fn stream(
     model: &Model,
     vocabulary: &Vocabulary,
@@ -42,7 +23,7 @@ pub fn stream(
     aloud: bool,
     mut pick: impl FnMut(&Tensor) -> Result<u32>,
 ) -> Result<()> {
-    let max_tokens = max_tokens.min(model.config().context + 1 - prompt.len());
+    let max_tokens = max_tokens.min(model.config().context - prompt.len() + 1);
     let mut out: Box<dyn Write> =
         if aloud { Box::new(io::stdout().lock()) } else { Box::new(io::sink()) };
     let note = if aloud { note } else { drop };
@@ -69,7 +50,7 @@ pub fn stream(
             token = pick(&model.forward(&[token], 1, &mut cache)?)?;
         }
     }
-    out.write_all(vocabulary.tokenizer.decode(&held, false).map_err(Error::msg)?.as_bytes())?;
+    out.write_all(vocabulary.decode(&held)?.as_bytes())?;
     out.flush()?;
     if io::stdout().is_terminal() {
         writeln!(out)?;

@@ -1,10 +1,10 @@
 //! The `parallel` command: `generate`'s model, with each layer's experts split over MPI ranks.
 
-#[path = "../../shared/cli.rs"]
-mod cli;
 mod job;
 #[cfg(feature = "nccl")]
 mod nccl;
+#[path = "../../shared/resident.rs"]
+mod resident;
 mod sum;
 
 use std::collections::BTreeSet;
@@ -12,14 +12,16 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::rc::Rc;
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Context, Result};
 use candle_core::Device;
-use candle_moe_ops::{Format, backend_name};
+use candle_moe_ops::backend_name;
 use clap::Parser;
+use generate::cli::{self, note};
 use generate::model::Model;
+use generate::request::Request;
 use generate::sampler::Sampler;
 use generate::source::{self, Source, Vocabulary};
-use generate::stream::{check_prompt, keep_freed_memory, note, stream};
+use generate::stream::stream;
 
 use job::Job;
 use sum::{AllReduce, SpreadLayer};
@@ -27,21 +29,8 @@ use sum::{AllReduce, SpreadLayer};
 /// Continues a prompt with a model whose experts are split over the ranks of `mpirun`.
 #[derive(Parser)]
 struct Args {
-    /// A Hugging Face model id, a folder of safetensors, or a .gguf file
-    #[arg(long, default_value = generate::DEFAULT_MODEL)]
-    model: String,
-    /// The text to continue
-    #[arg(long, default_value = "The capital of France is", allow_hyphen_values = true)]
-    prompt: String,
-    /// Send the prompt as a user's message, through the model's chat template
-    #[arg(long)]
-    chat: bool,
-    /// Stop after this many tokens, if the model has not stopped
-    #[arg(long, default_value_t = 128)]
-    max_tokens: usize,
-    /// Convert safetensors weights: f32, f16, bf16, q8_0, q4_k and so on [default: as stored]
-    #[arg(long, value_parser = cli::format)]
-    format: Option<Format>,
+    #[command(flatten)]
+    request: Request,
     /// Save the logits after each token of the prompt, as the tensor `logits` in a safetensors file
     #[arg(long, value_name = "FILE")]
     logits: Option<PathBuf>,
@@ -53,7 +42,7 @@ struct Args {
 fn main() -> ExitCode {
     // SAFETY: no other thread has started.
     unsafe { job::share_cores() };
-    keep_freed_memory();
+    generate::keep_freed_memory();
     cli::main(run)
 }
 
@@ -77,20 +66,15 @@ fn run(args: Args) -> Result<()> {
 }
 
 fn open(job: &Job, args: &Args) -> Result<Inputs> {
-    ensure!(!args.prompt.is_empty(), "the prompt is empty");
+    let request = &args.request;
+    request.check()?;
     let device = args.device.open(job.local_rank)?;
     backend_name(&device)?;
-    let source = source::open(&args.model)?;
+    let source = source::open(&request.model)?;
     let vocabulary = source.vocabulary()?;
-    let text = match args.chat {
-        true => source.chat_template()?.render(&args.prompt)?,
-        false => args.prompt.clone(),
-    };
-    let prompt = vocabulary.tokenizer.encode(text, !args.chat).map_err(Error::msg)?;
-    let prompt = prompt.get_ids().to_vec();
-    check_prompt(source.config(), &prompt)?;
+    let prompt = request.tokens(&*source, &vocabulary)?;
     // This fetches the files and reads no weight.
-    source.weights(args.format, &device)?;
+    source.weights(request.format, &device)?;
     Ok(Inputs { device, source, vocabulary, prompt })
 }
 
@@ -101,7 +85,7 @@ fn load(
     Inputs { device, source, .. }: &Inputs,
     all_reduce: &Rc<AllReduce>,
 ) -> Result<(Model, String)> {
-    let weights = source.weights(args.format, device)?;
+    let weights = source.weights(args.request.format, device)?;
     let mut shares = BTreeSet::new();
     let model = Model::load_with(source.config(), &*weights, device, |layer| {
         let Some(count) = weights.expert_count(layer)? else {
@@ -112,7 +96,8 @@ fn load(
         let shard = weights.shard(layer, share)?;
         Ok(Box::new(SpreadLayer { shard, all_reduce: all_reduce.clone() }))
     })?;
-    let memory = private_bytes().map(|bytes| format!("{} MB of host memory; ", bytes / 1_000_000));
+    let memory = resident::bytes("RssAnon")
+        .map(|bytes| format!("{} MB of host memory; ", bytes / 1_000_000));
     let summary = format!(
         "rank {} of {}: {}{}backend {}, summed by {}",
         job.rank,
@@ -123,13 +108,6 @@ fn load(
         all_reduce.name()
     );
     Ok((model, summary))
-}
-
-/// This process's resident memory, less mapped files. Only Linux tells.
-fn private_bytes() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let size = status.lines().find_map(|line| line.strip_prefix("RssAnon:"))?;
-    Some(size.strip_suffix("kB")?.trim().parse::<u64>().ok()? << 10)
 }
 
 fn generate(job: &Job, args: &Args, inputs: &Inputs, model: &Model) -> Result<()> {
@@ -143,7 +121,7 @@ fn generate(job: &Job, args: &Args, inputs: &Inputs, model: &Model) -> Result<()
     }
     // Machines may round differently, so rank 0 picks for all: they must stop at the same token.
     let mut greedy = Sampler::new(0., 0)?;
-    stream(model, vocabulary, prompt, args.max_tokens, is_first, |logits| {
+    stream(model, vocabulary, prompt, args.request.max_tokens, is_first, |logits| {
         Ok(job.broadcast(greedy.pick(logits)?))
     })
 }

@@ -1,13 +1,23 @@
 //! Starts the command under `mpirun`, with every rank on this machine.
 
+#[path = "../../shared/checks.rs"]
+mod checks;
+#[path = "../../generate/tests/generate/models.rs"]
+mod models;
+
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Output, Stdio};
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Context, Result, ensure};
 use candle_core::{Device, Tensor};
 use candle_moe_ops::Format;
 use generate::{DEFAULT_MODEL, model::Model, sampler::Sampler, source};
-use libtest_mimic::{Arguments, Completion, Trial};
+
+use checks::{
+    fails_in_one_line, refuses_common_mistakes, run_trials, stdout_of, survives_a_closed_pipe,
+    trial,
+};
+use models::{download, fixture, real_trial};
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_parallel");
 const PROMPT: &str =
@@ -17,42 +27,15 @@ const STEPS: usize = 6;
 const TIMED_OUT: i32 = 110;
 
 fn main() {
-    let mut arguments = Arguments::from_args();
-    // Ranks spin while they wait, so jobs take turns.
-    arguments.test_threads.get_or_insert(1);
-    let trial = |name: &str, test: fn() -> Result<()>| {
-        Trial::test(name, move || Ok(test().map_err(|error| format!("{error:#}"))?))
-    };
-    let real = Trial::ignorable_test("real::granite_matches_and_each_rank_holds_its_share", || {
-        if let Err(reason) = download() {
-            if std::env::var("CANDLE_MOE_NO_SKIP").as_deref() == Ok("1") {
-                return Err(format!("{reason:#}").into());
-            }
-            return Ok(Completion::ignored_with(format!("{reason:#}")));
-        }
-        real_granite().map_err(|error| format!("{error:#}"))?;
-        Ok(Completion::Completed)
-    });
-    let trials = vec![
+    run_trials(vec![
         trial("tiny_models_match_one_process", tiny_models),
         trial("a_mistake_is_reported_once", mistakes),
+        trial("a_lone_rank_answers_a_mistake_in_one_line", lone_mistakes),
         trial("one_failing_rank_ends_the_job", failing_rank),
         trial("a_killed_rank_ends_the_job", killed_rank),
         trial("a_lone_rank_needs_no_mpirun_and_survives_a_closed_pipe", lone_rank),
-        real,
-    ];
-    libtest_mimic::run(&arguments, trials).exit()
-}
-
-fn download() -> Result<()> {
-    ensure!(!cfg!(debug_assertions), "too slow without --release");
-    let source = source::open(DEFAULT_MODEL)?;
-    source.vocabulary()?;
-    source.weights(None, &Device::Cpu).map(drop)
-}
-
-fn fixture(name: &str) -> String {
-    format!("{}/../../tests/fixtures/generate/{name}", env!("CARGO_MANIFEST_DIR"))
+        real_trial("granite_matches_and_each_rank_holds_its_share", download, |()| real_granite()),
+    ])
 }
 
 /// `program`, kept off the network, and able to run in a container.
@@ -67,6 +50,13 @@ fn local(program: &str) -> Command {
         ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
         ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
     ]);
+    command
+}
+
+/// One rank, with no `mpirun`.
+fn lone(args: &[&str]) -> Command {
+    let mut command = local(PROGRAM);
+    command.args(args);
     command
 }
 
@@ -90,14 +80,14 @@ fn one_process(name: &str, format: Option<Format>) -> Result<(Tensor, String)> {
     let (source, device) = (source::open(name)?, &Device::Cpu);
     let vocabulary = source.vocabulary()?;
     let model = Model::load(source.config(), &*source.weights(format, device)?, device)?;
-    let prompt = vocabulary.tokenizer.encode(PROMPT, true).map_err(Error::msg)?;
+    let prompt = vocabulary.encode(PROMPT, true)?;
     let (mut cache, mut greedy) = (model.cache(0), Sampler::new(0., 0)?);
-    let logits = model.forward(prompt.get_ids(), prompt.len(), &mut cache)?;
+    let logits = model.forward(&prompt, prompt.len(), &mut cache)?;
     let mut tokens = vec![greedy.pick(&logits.narrow(0, prompt.len() - 1, 1)?)?];
     for step in 1..STEPS {
         tokens.push(greedy.pick(&model.forward(&tokens[step - 1..], 1, &mut cache)?)?);
     }
-    Ok((logits, vocabulary.tokenizer.decode(&tokens, false).map_err(Error::msg)?))
+    Ok((logits, vocabulary.decode(&tokens)?))
 }
 
 /// Checks 2 and 3 ranks against one process in F32. Gives each rank's experts and megabytes.
@@ -180,6 +170,18 @@ fn mistakes() -> Result<()> {
     Ok(())
 }
 
+fn lone_mistakes() -> Result<()> {
+    let refuses = |args: &[&str], cause| fails_in_one_line(&mut lone(args), cause);
+    refuses(&["--model", "./no/such/folder"], "no such file or folder")?;
+    refuses(&["--model", "nobody/nothing"], "nobody/nothing")?;
+    refuses(&["--model", &fixture("prose.txt")], "GGUF")?;
+    refuses(&["--model", &fixture("granite"), "--prompt", &"7".repeat(1025)], "1025 tokens")?;
+    refuses(&["--format", "q9"], "q4_k")?;
+    refuses(&["--prompt", ""], "the prompt is empty")?;
+    refuses(&["--max-tokens=-1"], "--max-tokens")?;
+    refuses_common_mistakes(lone)
+}
+
 fn failing_rank() -> Result<()> {
     let good = [PROGRAM, "--model", &fixture("granite")];
     let lost = [PROGRAM, "--model", "./no/such/folder"];
@@ -208,9 +210,12 @@ fn killed_rank() -> Result<()> {
 }
 
 fn lone_rank() -> Result<()> {
+    let model = ["--model", &fixture("granite")];
+    assert_eq!(stdout_of(lone(&model).args(["--max-tokens", "0"]))?, "");
+    survives_a_closed_pipe(lone(&model).args(["--max-tokens", &usize::MAX.to_string()]))?;
     let (reader, writer) = std::io::pipe()?;
     drop(reader);
-    let output = local(PROGRAM).args(["--model", &fixture("granite")]).stdout(writer).output()?;
+    let output = lone(&model).stdout(writer).output()?;
     let log = String::from_utf8(output.stderr)?;
     assert!(output.status.success() && log.contains("rank 0 of 1: experts 0..3 of 3"), "{log}");
     Ok(())

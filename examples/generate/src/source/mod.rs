@@ -7,7 +7,7 @@ mod safetensors;
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use candle_core::Device;
 use candle_moe_ops::Format;
 use tokenizers::Tokenizer;
@@ -21,6 +21,17 @@ pub struct Vocabulary {
     pub tokenizer: Tokenizer,
     /// Tokens that end the text.
     pub stop: Vec<u32>,
+}
+
+impl Vocabulary {
+    /// `special` adds the tokens that the model expects around raw text.
+    pub fn encode(&self, text: &str, special: bool) -> Result<Vec<u32>> {
+        Ok(self.tokenizer.encode(text, special).map_err(Error::msg)?.get_ids().to_vec())
+    }
+
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        self.tokenizer.decode(tokens, false).map_err(Error::msg)
+    }
 }
 
 /// A model whose configuration has been read. Each other part is fetched when it is asked for.

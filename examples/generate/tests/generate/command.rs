@@ -1,12 +1,11 @@
-//! Runs the command, and finds the fixtures.
+//! Runs the command.
 
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-pub fn fixture(name: &str) -> String {
-    format!("{}/../../tests/fixtures/generate/{name}", env!("CARGO_MANIFEST_DIR"))
-}
+use crate::checks::stdout_of;
+use crate::models::fixture;
 
 /// The command, kept off the network.
 pub fn command(args: &[&str]) -> Command {
@@ -17,9 +16,7 @@ pub fn command(args: &[&str]) -> Command {
 
 /// What a run that must succeed prints.
 pub fn stdout(args: &[&str]) -> Result<String> {
-    let output = command(args).output()?;
-    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    Ok(String::from_utf8(output.stdout)?)
+    stdout_of(&mut command(args))
 }
 
 /// The perplexity of the fixed text.

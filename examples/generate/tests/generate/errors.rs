@@ -7,15 +7,16 @@ use libtest_mimic::Trial;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::command::{command, fixture};
-use crate::trial;
+use crate::checks::{fails_in_one_line, refuses_common_mistakes, survives_a_closed_pipe, trial};
+use crate::command::command;
+use crate::models::fixture;
 
 pub fn trials() -> Vec<Trial> {
     vec![
-        trial("errors::arguments".into(), arguments),
-        trial("errors::config".into(), config),
-        trial("errors::files".into(), files),
-        trial("errors::closed_pipe".into(), closed_pipe),
+        trial("errors::arguments", arguments),
+        trial("errors::config", config),
+        trial("errors::files", files),
+        trial("errors::closed_pipe", closed_pipe),
     ]
 }
 
@@ -28,16 +29,8 @@ pub fn copy_of(model: &str) -> Result<TempDir> {
     Ok(folder)
 }
 
-/// The command must fail with one line that contains `cause`.
 fn refuses(args: &[&str], cause: &str) -> Result<()> {
-    let output = command(args).env("RUST_BACKTRACE", "1").output()?;
-    let stderr = String::from_utf8(output.stderr)?;
-    assert!(matches!(output.status.code(), Some(1 | 2)), "{args:?}: {}: {stderr}", output.status);
-    assert!(output.stdout.is_empty(), "{args:?} wrote to stdout");
-    assert!(stderr.starts_with("error: ") && stderr.lines().count() == 1, "{args:?}: {stderr}");
-    assert!(!stderr.contains("Error::bt"), "{args:?}: a backtrace in {stderr}");
-    assert!(stderr.contains(cause), "{args:?}: no `{cause}` in {stderr}");
-    Ok(())
+    fails_in_one_line(&mut command(args), cause)
 }
 
 fn arguments() -> Result<()> {
@@ -49,7 +42,6 @@ fn arguments() -> Result<()> {
     refuses(&["--model", &fixture("")], "config.json")?;
     refuses(&["--model", prose], "GGUF")?;
     refuses(&["--format", "q9"], "q4_k")?;
-    refuses(&["--device", "tpu"], "cpu, cuda, metal")?;
     refuses(&["--prompt", ""], "the prompt is empty")?;
     refuses(&["--temperature", "-1"], "temperature")?;
     refuses(&["--max-tokens", "many"], "--max-tokens")?;
@@ -59,13 +51,7 @@ fn arguments() -> Result<()> {
     refuses(&["--model", granite, "--prompt", &"7".repeat(1025)], "1025 tokens")?;
     refuses(&["--model", granite, "--format", "q4_k"], "256")?;
     refuses(&["--model", gguf, "--format", "q8_0"], "--format")?;
-    if !cfg!(feature = "cuda") {
-        refuses(&["--device", "cuda"], "--features cuda")?;
-    }
-    if !cfg!(feature = "metal") {
-        refuses(&["--device", "metal"], "--features metal")?;
-    }
-    Ok(())
+    refuses_common_mistakes(command)
 }
 
 fn config() -> Result<()> {
@@ -115,10 +101,5 @@ fn files() -> Result<()> {
 }
 
 fn closed_pipe() -> Result<()> {
-    let (reader, writer) = std::io::pipe()?;
-    drop(reader);
-    let mut command = command(&["--model", &fixture("granite")]);
-    let status = command.stdout(writer.try_clone()?).stderr(writer).status()?;
-    assert!(status.success(), "{status}");
-    Ok(())
+    survives_a_closed_pipe(&mut command(&["--model", &fixture("granite")]))
 }

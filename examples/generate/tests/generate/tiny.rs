@@ -1,14 +1,16 @@
 //! Tiny random models against transformers' results.
 
-use anyhow::{Error, Result};
+use anyhow::Result;
 use candle_core::{Device, Tensor};
 use candle_moe_ops::Format;
-use generate::{chat::format_date, model::Model, source};
+use generate::{chat::ChatTemplate, model::Model, source};
+use jiff::Timestamp;
 use libtest_mimic::Trial;
 use serde::Deserialize;
 
-use crate::command::{fixture, perplexity, stdout};
-use crate::trial;
+use crate::checks::trial;
+use crate::command::{perplexity, stdout};
+use crate::models::fixture;
 
 /// `qwen3` is sharded, and `qwen3-dense` has a layer with no experts.
 const MODELS: [&str; 5] = ["granite", "granite.gguf", "qwen3", "qwen3.gguf", "qwen3-dense"];
@@ -55,15 +57,15 @@ pub fn trials() -> Vec<Trial> {
         ("perplexity", scores_the_text),
     ];
     let mut trials = vec![
-        trial("tiny::formats".into(), formats),
-        trial("tiny::sampling".into(), sampling),
-        trial("tiny::end_of_context".into(), end_of_context),
-        trial("tiny::end_token".into(), end_token),
-        trial("chat::dates".into(), dates),
+        trial("tiny::formats", formats),
+        trial("tiny::sampling", sampling),
+        trial("tiny::end_of_context", end_of_context),
+        trial("tiny::end_token", end_token),
+        trial("chat::dates", dates),
     ];
     for model in MODELS {
         for (name, test) in tests {
-            trials.push(trial(format!("tiny::{model}::{name}"), move || test(&Case::new(model)?)));
+            trials.push(trial(&format!("tiny::{model}::{name}"), move || test(&Case::new(model)?)));
         }
     }
     trials
@@ -75,8 +77,7 @@ fn logits(case: &Case) -> Result<()> {
     let weights = source.weights((!case.is_gguf()).then_some(Format::F32), device)?;
     let model = Model::load(source.config(), &*weights, device)?;
     let text = std::fs::read_to_string(fixture("prose.txt"))?;
-    let encoding = source.vocabulary()?.tokenizer.encode(text, true).map_err(Error::msg)?;
-    let tokens = &encoding.get_ids()[..516];
+    let tokens = &source.vocabulary()?.encode(&text, true)?[..516];
 
     let at_once = model.forward(tokens, 8, &mut model.cache(0))?;
     let mut cache = model.cache(0);
@@ -98,15 +99,17 @@ fn logits(case: &Case) -> Result<()> {
 /// A random model writes bytes, whole characters and broken ones alike.
 fn continuation(case: &Case) -> Result<()> {
     let Expected { prompt, tokens, continuation, .. } = &case.expected;
-    let tokenizer = source::open(&case.path)?.vocabulary()?.tokenizer;
-    assert_eq!(tokenizer.encode(prompt.as_str(), true).map_err(Error::msg)?.get_ids(), tokens);
+    assert_eq!(&source::open(&case.path)?.vocabulary()?.encode(prompt, true)?, tokens);
     assert_eq!(&stdout(&case.args(&["--prompt", prompt, "--max-tokens", "48"]))?, continuation);
     Ok(())
 }
 
 fn chat(case: &Case) -> Result<()> {
     let (message, text) = (&format!(" {} ", case.expected.prompt), &case.expected.chat);
-    assert_eq!(&source::open(&case.path)?.chat_template()?.render(message)?, text);
+    assert_eq!(
+        &source::open(&case.path)?.chat_template()?.render(message, Timestamp::now())?,
+        text
+    );
     let answer = stdout(&case.args(&["--chat", "--prompt", message]))?;
     assert_eq!(answer, stdout(&case.args(&["--prompt", text]))?);
     assert_ne!(answer, stdout(&case.args(&["--prompt", message]))?);
@@ -165,8 +168,12 @@ fn end_token() -> Result<()> {
 }
 
 fn dates() -> Result<()> {
-    assert_eq!(format_date("%B %d, %Y", 0), "January 01, 1970");
-    assert_eq!(format_date("%d %b %Y", 11_016), "29 Feb 2000");
-    assert_eq!(format_date("%Y-%m-%d", 20_088), "2024-12-31");
+    let jinja = "{{ strftime_now(messages[0].content) }}".into();
+    let template = ChatTemplate { jinja, bos_token: String::new(), eos_token: String::new() };
+    let date =
+        |pattern, days: i64| template.render(pattern, Timestamp::from_second(days * 86_400)?);
+    assert_eq!(date("%B %d, %Y", 0)?, "January 01, 1970");
+    assert_eq!(date("%d %b %Y", 11_016)?, "29 Feb 2000");
+    assert_eq!(date("%Y-%m-%d", 20_088)?, "2024-12-31");
     Ok(())
 }
