@@ -14,6 +14,7 @@ mod gpu;
 pub mod hooks;
 mod layer;
 mod load;
+mod memory;
 mod ops;
 mod spec;
 

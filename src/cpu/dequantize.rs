@@ -2,8 +2,9 @@
 
 use candle_core::Result;
 
-use super::{memory, pool};
+use super::pool;
 use crate::format::{Format, decode::decode};
+use crate::memory;
 
 /// Weights in a job: whole blocks of every format.
 const JOB_WEIGHTS: usize = 1 << 16;

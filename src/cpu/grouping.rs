@@ -5,7 +5,7 @@ use std::ops::Range;
 use candle_core::Result;
 
 use super::buffer::{Buffer, row_of};
-use super::memory;
+use crate::memory;
 use crate::spec::Rows;
 
 /// The most slots in a group. It keeps a group's activations in L2, and cuts a popular expert

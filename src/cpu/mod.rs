@@ -8,7 +8,6 @@ mod gradient;
 mod grouping;
 mod math;
 mod matmul;
-pub(crate) mod memory;
 mod mul_mat_id;
 pub(crate) mod pool;
 mod router;

@@ -3,9 +3,10 @@
 use std::{cell::RefCell, rc::Rc};
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use candle_core::{CpuStorage, DType, Error, Result, bail};
+use candle_core::{CpuStorage, DType, Result, bail};
 
 use super::plan::{Plan, Target};
+use crate::memory::zeroed;
 use crate::spec::Spec;
 
 /// Stands in for a GPU.
@@ -57,13 +58,6 @@ macro_rules! as_bytes {
             _ => unreachable!("a spec holds only float, id and weight operands"),
         }
     };
-}
-
-fn zeroed<T: Clone + Default>(len: usize) -> Result<Vec<T>> {
-    let mut values = Vec::new();
-    values.try_reserve_exact(len).map_err(|_| Error::msg("out of memory"))?;
-    values.resize(len, T::default());
-    Ok(values)
 }
 
 fn prepare<'a>(

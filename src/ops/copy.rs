@@ -3,7 +3,7 @@
 
 use candle_core::{DType, Device, Result, Tensor};
 
-use crate::cpu::memory;
+use crate::memory;
 
 fn check_room(tensor: &Tensor, dtype: DType) -> Result<()> {
     if tensor.device().is_cpu() {

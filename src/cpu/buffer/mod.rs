@@ -4,7 +4,7 @@ mod run;
 
 use candle_core::{CpuStorage, DType, Result, bail};
 
-use super::memory;
+use crate::memory;
 pub(super) use run::{Run, row_of};
 
 /// Evaluates `$body` with the vector inside a storage of any type that an op takes.

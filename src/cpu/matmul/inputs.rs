@@ -5,9 +5,10 @@ use candle_core::Result;
 use super::unpack::{self, Class, Unpack};
 use crate::cpu::buffer::Run;
 use crate::cpu::math::{self, ROUND};
+use crate::cpu::pool;
 use crate::cpu::simd::{CACHE_LINE, LANES, Lanes, PAIR_SUM, Simd};
-use crate::cpu::{memory, pool};
 use crate::format::Format;
+use crate::memory;
 use crate::spec::Matrices;
 
 /// Rows are padded with zeros to a multiple of this, and written in multiples of it.

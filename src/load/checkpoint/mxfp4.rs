@@ -4,9 +4,10 @@ use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::Init;
 
 use super::Checkpoint;
-use crate::cpu::{dequantize, memory, pool};
+use crate::cpu::{dequantize, pool};
 use crate::format::Format;
 use crate::load::within;
+use crate::memory;
 use crate::ops::weights::{ExpertWeights, with_bytes};
 
 impl Checkpoint<'_> {

@@ -17,8 +17,9 @@ use memmap2::Mmap;
 use self::header::Entry;
 use self::parts::open_parts;
 use super::within;
-use crate::cpu::{dequantize, memory};
+use crate::cpu::dequantize;
 use crate::format::Format;
+use crate::memory;
 use crate::ops::weights::{ExpertWeights, WeightsWriter};
 use crate::spec::checked_shape;
 

@@ -5,9 +5,10 @@ use candle_core::{DType, Device, Result, Tensor, bail, quantized::QTensor};
 use super::host::WeightsWriter;
 use super::transfer::{move_to, with_bytes};
 use super::{ExpertWeights, stack_dims};
-use crate::cpu::{dequantize, memory};
+use crate::cpu::dequantize;
 use crate::format::Format;
 use crate::format::panel::{self, PANEL_ROWS};
+use crate::memory;
 use crate::ops::copy;
 use crate::spec::{FLOAT_TYPES, check_dtype, checked_shape};
 

@@ -7,7 +7,7 @@ use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, DType, Device, Result, Storage, Tensor, WithDType};
 use half::{bf16, f16};
 
-use crate::cpu::memory;
+use crate::memory;
 use crate::ops::copy;
 
 /// Stored weights start on a cache line, so that no vector load straddles two.
