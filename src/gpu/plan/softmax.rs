@@ -110,14 +110,13 @@ impl Teams {
         let rows_in_block = if columns { warp } else { 1 };
         let (blocks, cores) = (spec.rows.div_ceil(rows_in_block), target.multiprocessors as usize);
         let team = wanted.min(PART_THREADS / rows_in_block);
-        // Where two rows fit on chip, one block can write while the other reads.
-        let two_fit =
-            2 * (vectors * VECTOR_BYTES + BLOCK_OVERHEAD) <= target.max_shared_bytes as usize;
-        let one_fits = vectors * VECTOR_BYTES + BLOCK_OVERHEAD <= target.max_shared_bytes as usize;
-        if !columns && blocks < cores && one_fits {
+        let rows_on_chip =
+            target.max_shared_bytes as usize / (vectors * VECTOR_BYTES + BLOCK_OVERHEAD);
+        if !columns && blocks < cores && rows_on_chip >= 1 {
             return whole(Method::Sweep, most_threads, most_threads);
         }
-        let sweep = if columns { team } else { most_threads >> u32::from(two_fit) };
+        // Where two rows fit on chip, one block can write while the other reads.
+        let sweep = if columns { team } else { most_threads >> u32::from(rows_on_chip >= 2) };
         if vectors
             <= sweep * if blocks >= cores { MOST_VECTORS_IN_A_SWEEP } else { VECTORS_IN_FLIGHT }
         {

@@ -53,8 +53,12 @@ struct Layer {
 
 impl Layer {
     fn new(backend: &Backend, format: Format) -> Result<Self> {
+        Self::of(backend, Plan::of(format))
+    }
+
+    fn of(backend: &Backend, plan: Plan) -> Result<Self> {
         let mut random = Random::new(1);
-        let routed = Plan { experts: EXPERTS, ..Plan::of(format) }.draw(backend, &mut random)?;
+        let routed = Plan { experts: EXPERTS, ..plan }.draw(backend, &mut random)?;
         let gate = linear(backend, &mut random, EXPERTS, routed.plan.hidden, F32)?;
         let (backend, router) = (backend.clone(), Options::top_k(3));
         Ok(Self { backend, gate, router, routed, shared: None, shared_gate: None })
@@ -163,13 +167,8 @@ fn shared_expert_of_another_kind(backend: &Backend) -> Result<()> {
             scales_and_biases: true,
             ..Plan::of(format)
         };
-        let mut random = Random::new(3);
-        let routed = Plan { formats: [routed; 3], experts: EXPERTS, ..Plan::of(Format::Q4_1) };
-        let layer = Layer {
-            routed: routed.draw(backend, &mut random)?,
-            ..Layer::new(backend, Format::Q4_1)?
-        };
-        layer.shared(plan, true)?.check()?;
+        let routed = Plan { formats: [routed; 3], ..Plan::of(Format::Q4_1) };
+        Layer::of(backend, routed)?.shared(plan, true)?.check()?;
     }
     Ok(())
 }

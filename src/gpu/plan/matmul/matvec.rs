@@ -60,10 +60,8 @@ enum Kind {
 
 impl Kind {
     fn of<'a>(all: impl Iterator<Item = &'a Matrices>, target: &Target) -> Self {
-        let can_round =
-            |m: &Matrices| target.dialect == Dialect::Cuda && !m.exact && m.k <= MAX_ROUNDED;
         all.filter(|m| !is_dense(m)).fold(Self::Dense, |kind, m| match kind {
-            Self::Dense | Self::Bytes if can_round(m) => Self::Bytes,
+            Self::Dense | Self::Bytes if can_round(m, target) => Self::Bytes,
             _ => Self::Floats,
         })
     }
@@ -77,6 +75,11 @@ impl Kind {
     }
 }
 
+/// Whether `m` is quantised, and may be multiplied in bytes.
+fn can_round(m: &Matrices, target: &Target) -> bool {
+    !is_dense(m) && target.dialect == Dialect::Cuda && !m.exact && m.k <= MAX_ROUNDED
+}
+
 /// Whether these kernels should take a call that multiplies by `all`, and keeps `hidden` floats for
 /// each token.
 pub(super) fn suits<'a>(
@@ -87,10 +90,9 @@ pub(super) fn suits<'a>(
 ) -> bool {
     // A quantised tile costs about as much to decode for one pair as for a hundred. A shared
     // expert is one matrix for all tokens, so its calls are never sparse.
-    let is_sparse = all
-        .all(|m| tokens * slots <= m.experts && Kind::of([m].into_iter(), target) == Kind::Bytes);
+    let is_sparse = |m: &Matrices| tokens * slots <= m.experts && can_round(m, target);
     !target.plain
-        && (tokens <= MAX_TOKENS || (is_sparse && slots > 0))
+        && (tokens <= MAX_TOKENS || (slots > 0 && all.all(is_sparse)))
         && tokens * slots <= MAX_PAIRS
         && tokens * hidden * size_of::<f32>() <= target.max_scratch_bytes
 }
