@@ -25,6 +25,7 @@ mod gradients;
 mod layer;
 mod losses;
 mod mul_mat_id;
+mod outliers;
 mod pytorch;
 mod router;
 mod softmax;
@@ -43,7 +44,7 @@ pub struct Case {
     pub body: Box<Body>,
 }
 
-pub fn all() -> [(&'static str, Vec<Case>); 10] {
+pub fn all() -> [(&'static str, Vec<Case>); 11] {
     let areas = [
         ("softmax", softmax::cases()),
         ("router", router::cases()),
@@ -52,6 +53,7 @@ pub fn all() -> [(&'static str, Vec<Case>); 10] {
         ("layer", layer::cases()),
         ("few_tokens", few_tokens::cases()),
         ("tiles", tiles::cases()),
+        ("outliers", outliers::cases()),
         ("gradients", gradients::cases()),
         ("losses", losses::cases()),
         ("pytorch", pytorch::cases()),
