@@ -4,33 +4,23 @@
 // Panels are staged as they are stored, 256 columns at a time, in two stages. Each warp decodes
 // two of them straight into operands: rows 2g and 2g + 1 stand for the instruction's rows g and
 // g + 8, so a warp's 8-byte loads cover 256 adjacent bytes.
+//
+// A step in which a pair has marks takes a second turn, for the marked groups alone: the panels stay,
+// and the records are residuals, or zeros for the pairs that have none. So the stage of the records
+// changes with each turn, and that of the panels with each step.
 
 #if __CUDA_ARCH__ >= 800 && defined(VARIANT_int8)
 
-// 256 prepared activations are their codes, then for each group four floats: its scale, and the
-// sums of its rounded values, of their first half and of their second.
-enum : u32 { INT8_STEP = 256, STEP_GROUPS = INT8_STEP / GROUP_LEN, RECORD_BYTES = INT8_STEP + 16 * STEP_GROUPS };
+// The marks of a pair's staged record.
+FN u32 marks_of(const u8* inputs, u32 pair) {
+    return *(const u32*)(inputs + swizzled(pair, RECORD_BYTES, INT8_STEP / 16)) & MARK_BITS;
+}
 
-// A warp for each 256 entries of each row.
-KERNEL(prepare_int8, 128, 8, PrepareArgs, IN(1, u8, xs), OUT(2, u8, prepared)) {
-    const Thread t = THIS_THREAD;
-    const u32 steps = (args.k + INT8_STEP - 1) / INT8_STEP, index = t.block_x * t.warps + t.warp;
-    const u32 row = index / steps, step = index % steps;
-    if (row >= args.rows) return;
-    const u64 start = input_start(args.xs, row / args.used, row % args.used);
-    const Floats<8> values = load_input(args, xs, start, step * INT8_STEP + 8 * t.lane);
-    u32 largest = largest_bits(values, 0);
-    UNROLL for (u32 mask = 1; mask < 4; mask *= 2) largest = greater(largest, shuffle_xor(largest, mask));
-    const Words<2> codes = round_to_bytes(values, bits_to_float(largest));
-    i32 sum = dp4a(0x01010101u, codes.at[0], dp4a(0x01010101u, codes.at[1], 0));
-    sum += shuffle_xor(sum, 1);
-    const i32 other = shuffle_xor(sum, 2);
-
-    u8* record = prepared + row * args.stride + step * RECORD_BYTES;
-    ((Words<2>*)record)[t.lane] = codes;
-    const float scale = bits_to_float(largest) * (1.0f / 127.0f);
-    const Floats<4> terms = {{scale, scale * float(sum + other), scale * float(sum), scale * float(other)}};
-    if (t.lane % 4 == 0) store_adjacent(record + INT8_STEP, DTYPE_F32, t.lane, terms, 4);
+// The groups that any of a stage's `count` records marks. Every lane must call.
+template <int HEIGHT> FN u32 marked_groups(const u8* inputs, u32 count, u32 lane) {
+    u32 marks = 0;
+    UNROLL for (u32 first = 0; first < HEIGHT; first += WARP) marks |= marks_of(inputs, lesser(first + lane, count - 1));
+    return __reduce_or_sync(~0u, marks);
 }
 
 // Adds the products of half `h` of a group, or of both if `h` is 2, for one panel and 8 pairs.
@@ -91,42 +81,58 @@ template <int HEIGHT> FN void multiply_int8(const TileArgs& args, Thread t, Tile
         panels[p] = find_row(args.pass.parts[source.part], source.data, tile.expert, source.row);
     }
 
-    const auto request = [&](u32 step) {
+    const auto request_panels = [&](u32 step) {
         if (step >= steps) return;
-        u8* stage = tile.memory + step % 2 * stage_bytes;
+        u8* to = tile.memory + step % 2 * stage_bytes + own_panels;
         const u32 bytes = lesser(all_groups - step * STEP_GROUPS, u32(STEP_GROUPS)) * group_bytes;
         for (u32 offset = 16 * t.lane; offset < bytes; offset += 16 * WARP) {
             UNROLL for (u32 p = 0; p < 2; p++) {
-                copy_async(stage + own_panels + p * panel_bytes + offset, panels[p] + u64(step) * panel_bytes + offset, true);
+                copy_async(to + p * panel_bytes + offset, panels[p] + u64(step) * panel_bytes + offset, true);
             }
         }
+    };
+    // Record `index` of each pair. For residuals, `last` has the records before them.
+    const auto request_records = [&](u32 index, u8* to, const u8* last) {
+        if (index >= 2 * steps) return;
         for (u32 first = 0; first < tile.count; first += 16) {
             const u32 pair = first + t.index / 8;
-            const u8* record = xs + 4 * tile.pairs[pair].start + u64(step) * RECORD_BYTES;
+            const u8* record = xs + 4 * tile.pairs[pair].start + u64(index) * RECORD_BYTES;
+            const bool present = index % 2 == 0 || marks_of(last, pair) != 0;
             UNROLL for (u32 i = 0; i < RECORD_BYTES / 128; i++) {
                 const u32 chunk = 8 * i + t.index % 8;
-                copy_async(stage + swizzled(pair, RECORD_BYTES, chunk), record + 16 * chunk, true);
+                copy_async(to + swizzled(pair, RECORD_BYTES, chunk), record + 16 * chunk, present);
             }
         }
         commit_copies();
     };
 
     float sums[2][HEIGHT / 8][4] = {};
-    request(0);
-    NO_UNROLL for (u32 step = 0; step < steps; step++) {
+    request_panels(0);
+    request_records(0, tile.memory, nullptr);
+    NO_UNROLL for (u32 record = 0, side = 0, marks = 0; record < 2 * steps; side ^= 1) {
         wait_for_copies<0>();
-        // Also frees the last step's stage, which the next request fills.
+        // Also frees the stages that the next requests fill.
         block_barrier();
-        request(step + 1);
-        const u8* stage = tile.memory + step % 2 * stage_bytes;
-        const u32 count = lesser(all_groups - step * STEP_GROUPS, u32(STEP_GROUPS));
-        NO_UNROLL for (u32 index = 0; index < count; index++) {
+        const u32 step = record / 2;
+        const u8 *inputs = tile.memory + side * stage_bytes, *weights = tile.memory + step % 2 * stage_bytes + own_panels;
+        // A bit for each group of this turn.
+        u32 wanted = marks;
+        if (record % 2 == 0) {
+            request_panels(step + 1);
+            wanted = (1u << lesser(all_groups - step * STEP_GROUPS, u32(STEP_GROUPS))) - 1;
+        }
+        // Residuals have no marks.
+        marks = marked_groups<HEIGHT>(inputs, tile.count, t.lane);
+        record = 2 * step + (marks != 0 ? 1 : 2);
+        request_records(record, tile.memory + (side ^ 1) * stage_bytes, inputs);
+        NO_UNROLL for (u32 index = 0; wanted != 0; index++, wanted /= 2) {
+            if (wanted % 2 == 0) continue;
             Group<2, 1> groups[2];
             UNROLL for (u32 p = 0; p < 2; p++) {
-                groups[p] = decode<2, 1>(format, block_bytes, stage + own_panels + p * panel_bytes, index, 2 * (t.lane / 4), t.lane % 4);
+                groups[p] = decode<2, 1>(format, block_bytes, weights + p * panel_bytes, index, 2 * (t.lane / 4), t.lane % 4);
             }
-            if (has_split_scales(format)) add_group<HEIGHT, true>(sums, groups, stage, index, tile.count, t.lane);
-            else add_group<HEIGHT, false>(sums, groups, stage, index, tile.count, t.lane);
+            if (has_split_scales(format)) add_group<HEIGHT, true>(sums, groups, inputs, index, tile.count, t.lane);
+            else add_group<HEIGHT, false>(sums, groups, inputs, index, tile.count, t.lane);
         }
     }
     block_barrier();

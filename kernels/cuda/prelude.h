@@ -59,9 +59,6 @@ FN u32 warp_max_u32(u32 value) {
 #endif
 }
 
-// sum + the dot product of four signed bytes.
-FN i32 dp4a(u32 a, u32 b, i32 sum) { return __dp4a((i32)a, (i32)b, sum); }
-
 FN u32 float_to_bits(float value) { return __float_as_uint(value); }
 FN float bits_to_float(u32 bits) { return __uint_as_float(bits); }
 FN float f16_to_float(u16 bits) { return __half2float(__ushort_as_half(bits)); }

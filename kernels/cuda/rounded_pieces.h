@@ -1,17 +1,27 @@
-// Quantised weights against activations that were rounded to 8 bits, with `dp4a`. Metal lacks that
-// instruction.
+// Quantised weights against activations that were rounded to 16 bits, with `dp2a`. Metal lacks that
+// instruction. Eight bits would round an outlier's neighbours to zero. Sixteen keep them without a
+// look at the whole row, which no block that gives 16 results could take.
 //
 // A call is short, so each instruction that a warp runs adds to its latency. So an activation
 // is rounded once for a block or a launch, and each format has its own straight run of code.
 
 // 32 activations. Each half has its own scale, so that a block that gives 16 results can round them.
 struct Rounded {
-    Words<4> codes[2];
+    Words<4> codes[2][2];
     Words<2> terms[2];  // floats: the half's scale, and the sum of its rounded values
 };
 
+// sum + the dot product of eight signed bytes and as many 16-bit codes.
+FN i32 dot_eight(u32 low_bytes, u32 high_bytes, Words<4> codes, i32 sum) {
+    UNROLL for (int i = 0; i < 4; i += 2) {
+        const i32 bytes = i == 0 ? low_bytes : high_bytes;
+        sum = __dp2a_hi(i32(codes.at[i + 1]), bytes, __dp2a_lo(i32(codes.at[i]), bytes, sum));
+    }
+    return sum;
+}
+
 FN Words<2> terms_of(u32 largest, i32 sum) {
-    const float scale = bits_to_float(largest) * (1.0f / 127.0f);
+    const float scale = bits_to_float(largest) * (1.0f / top_code<16>());
     return {{float_to_bits(scale), float_to_bits(scale * float(sum))}};
 }
 
@@ -21,11 +31,12 @@ FN void round_input(Thread t, Vector x, u32 len, Rounded* out) {
         Floats<8> values[2];
         UNROLL for (u32 i = 0; i < 2; i++) values[i] = load_eight(x.buffer, x.dtype, x.start, x.step, 16 * index + 8 * i, len);
         const u32 largest = largest_bits(values[1], largest_bits(values[0], 0));
-        const Words<2> low = round_to_bytes(values[0], bits_to_float(largest)), high = round_to_bytes(values[1], bits_to_float(largest));
-        const Words<4> codes = {{low.at[0], low.at[1], high.at[0], high.at[1]}};
         i32 sum = 0;
-        UNROLL for (int w = 0; w < 4; w++) sum = dp4a(0x01010101u, codes.at[w], sum);
-        out[index / 2].codes[index % 2] = codes;
+        UNROLL for (u32 i = 0; i < 2; i++) {
+            const Words<4> codes = round_to_codes<16>(values[i], bits_to_float(largest));
+            sum = dot_eight(0x01010101u, 0x01010101u, codes, sum);
+            out[index / 2].codes[index % 2][i] = codes;
+        }
         out[index / 2].terms[index % 2] = terms_of(largest, sum);
     }
 }
@@ -33,9 +44,9 @@ FN void round_input(Thread t, Vector x, u32 len, Rounded* out) {
 // Rounds the values of a warp's first 16 lanes, as entries `16 * index` and up. Every lane must call.
 FN void round_results(float value, u32 lane, u32 index, Rounded* out) {
     const u32 largest = warp_max_u32(lane < 16 ? magnitude_bits(value) : 0);
-    const i32 code = lane < 16 ? i8(round_to_bytes(Floats<8>{{value}}, bits_to_float(largest)).at[0]) : 0;
+    const i32 code = lane < 16 ? i16(round_to_codes<16>(Floats<8>{{value}}, bits_to_float(largest)).at[0]) : 0;
     const i32 sum = warp_sum(code);
-    if (lane < 16) ((i8*)&out[index / 2].codes[index % 2])[lane] = i8(code);
+    if (lane < 16) ((i16*)out[index / 2].codes[index % 2])[lane] = i16(code);
     if (lane == 0) out[index / 2].terms[index % 2] = terms_of(largest, sum);
 }
 
@@ -48,7 +59,7 @@ template <u32 FORMAT> FN Floats<4> rounded_piece_of(u32 block_bytes, const u8* p
         float halves[2];
         UNROLL for (int h = 0; h < 2; h++) {
             i32 sum = 0;
-            UNROLL for (int w = 0; w < 4; w++) sum = dp4a(group.codes[h][w][r], x.codes[h].at[w], sum);
+            UNROLL for (int i = 0; i < 2; i++) sum = dot_eight(group.codes[h][2 * i][r], group.codes[h][2 * i + 1][r], x.codes[h][i], sum);
             halves[h] = float(sum) * bits_to_float(x.terms[h].at[0]);
         }
         if (has_split_scales(FORMAT)) {

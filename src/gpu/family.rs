@@ -70,11 +70,11 @@ const MATVEC_FILES: &[&[&str]] =
 pub static MATVEC: Family =
     Family { name: "matvec", files: MATVEC_FILES, variants: &["floats"], dialects: BOTH };
 
-/// The same against activations that are rounded to 8 bits.
+/// The same against activations that are rounded to 16 bits.
 pub static MATVEC_ROUNDED: Family = Family {
     name: "matvec_rounded",
     files: MATVEC_FILES,
-    variants: &["bytes"],
+    variants: &["int16"],
     dialects: &[Dialect::Cuda],
 };
 
@@ -101,7 +101,8 @@ pub static MMA: Family = Family {
     name: "mma",
     files: &[
         PRODUCTS,
-        &[TILE, "cuda/instructions.h", "cuda/mma_tile.h", "cuda/mma_half.h", "cuda/mma_int8.h"],
+        &[TILE, "cuda/instructions.h", "cuda/mma_tile.h", "cuda/mma_half.h"],
+        &["cuda/prepare_int8.h", "cuda/mma_int8.h"],
     ],
     variants: &["f16", "bf16", "int8"],
     dialects: &[Dialect::Cuda],

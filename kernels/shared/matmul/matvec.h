@@ -3,8 +3,8 @@
 // A team of `TEAM` lanes covers a block's `4 * TEAM` rows, and takes one piece of the input at a
 // time. Teams of one are for calls with only dense weights, whose adjacent lanes read adjacent bytes.
 
-// What a kernel does with quantised weights: it has none, it multiplies them in floats, or in bytes.
-enum : u32 { ONLY_DENSE, IN_FLOATS, IN_BYTES };
+// What a kernel does with quantised weights: it has none, it multiplies them in floats, or in integers.
+enum : u32 { ONLY_DENSE, IN_FLOATS, IN_INTEGERS };
 
 // Shared memory holds each warp's sums for up to 16 rows, and then any rounded input.
 enum : u32 { MOST_WARPS = 8, SUMS_BYTES = MOST_WARPS * 16 * sizeof(float) };
@@ -15,7 +15,7 @@ FN Floats<4> multiply_piece(CONSTANT DeviceMatrices& m, MatrixData data, u32 exp
     if (KIND == ONLY_DENSE || is_dense(m)) return dense_piece(m, data, expert, row, x, piece);
     const DEVICE u8* panel = find_row(m, data, expert, row);
 #ifdef DIALECT_CUDA
-    if (KIND == IN_BYTES) return rounded_piece(m, panel, row % PANEL_ROWS, (const Rounded*)rounded, piece);
+    if (KIND == IN_INTEGERS) return rounded_piece(m, panel, row % PANEL_ROWS, (const Rounded*)rounded, piece);
 #endif
     return exact_piece(decode<4, 4>(m.format, m.block_bytes, panel, piece, row % PANEL_ROWS, 0), x, piece, m.k);
 }
@@ -62,9 +62,9 @@ FN void matvec(CONSTANT MatvecArgs& args, Thread t, u32 set, const DEVICE u8* xs
     if (!shared) id = fetch_id(args.picks, ids, token, slot);
     const Vector x = {xs, input_start(args.xs, token, slot), args.xs.rows.step, args.xs.rows.dtype};
 #ifdef DIALECT_CUDA
-    if (KIND == IN_BYTES && args.rounds_input[set]) round_input(t, x, pass.parts[0].k, (Rounded*)(t.shared + SUMS_BYTES));
+    if (KIND == IN_INTEGERS && args.rounds_input[set]) round_input(t, x, pass.parts[0].k, (Rounded*)(t.shared + SUMS_BYTES));
 #endif
-    if (KIND == IN_BYTES) block_barrier();
+    if (KIND == IN_INTEGERS) block_barrier();
     const u32 expert = shared ? 0 : fetched_expert(args.picks, id);
 
     const bool valid = shared || expert < args.picks.experts, fused = pass.gating == GATE_FUSED;
@@ -170,6 +170,6 @@ MATVEC_SUM(matvec_sum_dense, ONLY_DENSE, 1, 3)
 MATVEC_SUM(matvec_sum_floats, IN_FLOATS, 2, 2)
 #else
 // On other cards three blocks would spill.
-MATVEC(matvec_bytes, IN_BYTES, 4, __CUDA_ARCH__ == 900 ? 3 : 2)
-MATVEC_SUM(matvec_sum_bytes, IN_BYTES, 2, 2)
+MATVEC(matvec_int16, IN_INTEGERS, 4, __CUDA_ARCH__ == 900 ? 3 : 2)
+MATVEC_SUM(matvec_sum_int16, IN_INTEGERS, 2, 2)
 #endif

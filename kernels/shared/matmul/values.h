@@ -1,4 +1,4 @@
-// A few adjacent values of a row: how they are read, written, and rounded to 8 bits.
+// A few adjacent values of a row: how they are read, written, and rounded to integers.
 
 // `N` words that move in one access.
 template <int N> struct alignas(4 * N) Words { u32 at[N]; };
@@ -71,17 +71,20 @@ FN u32 largest_bits(Floats<8> values, u32 largest) {
     return largest;
 }
 
-// Signed bytes that stand for multiples of `largest / 127`. They are all zero if that is not
-// finite, which makes every product NaN, or if it is too small to invert.
-FN Words<2> round_to_bytes(Floats<8> values, float largest) {
-    const bool usable = largest > 1e-36f && largest < infinity();
-    const float inverse = 127.0f / largest;
-    Words<2> codes = {{0, 0}};
+// The largest code of `BITS` bits.
+template <int BITS> FN float top_code() { return float((1 << (BITS - 1)) - 1); }
+
+// Signed codes of 8 or 16 bits that stand for multiples of `largest / top_code`. They are all zero
+// if `largest` is not finite, which makes every product NaN, or if it is too small to invert.
+template <int BITS> FN Words<BITS / 4> round_to_codes(Floats<8> values, float largest) {
+    const bool usable = largest > (BITS == 8 ? 1e-36f : 1e-34f) && largest < infinity();
+    const float inverse = top_code<BITS>() / largest;
+    Words<BITS / 4> codes = {};
     UNROLL for (int i = 0; i < 8; i++) {
         // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-        const u32 code = float_to_bits(fma32(values.at[i], inverse, 12582912.0f)) & 255;
-        codes.at[i / 4] |= code << (8 * (i % 4));
+        const u32 code = float_to_bits(fma32(values.at[i], inverse, 12582912.0f)) & ((1u << BITS) - 1);
+        codes.at[i * BITS / 32] |= code << (i * BITS % 32);
     }
-    UNROLL for (int i = 0; i < 2; i++) codes.at[i] = usable ? codes.at[i] : 0;
+    UNROLL for (int i = 0; i < BITS / 4; i++) codes.at[i] = usable ? codes.at[i] : 0;
     return codes;
 }

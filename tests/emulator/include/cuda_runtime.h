@@ -53,12 +53,23 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
 inline unsigned __popc(unsigned bits) { return __builtin_popcount(bits); }
 #if __CUDA_ARCH__ >= 800
 inline unsigned __reduce_max_sync(unsigned mask, unsigned value) { return emu_whole_warp(mask), emu::largest(value); }
+inline unsigned __reduce_or_sync(unsigned mask, unsigned value) {
+    emu_whole_warp(mask);
+    const unsigned* values = (const unsigned*)emu_gather(&value, 4);
+    for (unsigned lane = 0; lane < 32; lane++) value |= values[lane];
+    return value;
+}
 #endif
 
 inline int __dp4a(int a, int b, int sum) {
     for (int shift = 0; shift < 32; shift += 8) sum += (signed char)(a >> shift) * (signed char)(b >> shift);
     return sum;
 }
+
+inline int __dp2a_lo(int shorts, int bytes, int sum) {
+    return sum + short(shorts) * (signed char)bytes + (shorts >> 16) * (signed char)(bytes >> 8);
+}
+inline int __dp2a_hi(int shorts, int bytes, int sum) { return __dp2a_lo(shorts, bytes >> 16, sum); }
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
     const unsigned long bytes = (unsigned long)high << 32 | low;

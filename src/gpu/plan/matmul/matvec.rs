@@ -22,8 +22,8 @@ const MAX_WARPS: usize = 8;
 const LANE_ROWS: usize = 4;
 /// The kernels' `SUMS_BYTES`, and the size of their `Rounded`, which holds 32 activations.
 const SUMS_BYTES: usize = MAX_WARPS * 16 * size_of::<f32>();
-const ROUNDED_BYTES: usize = 48;
-/// The longest input that a block rounds. It takes 48 KB of shared memory.
+const ROUNDED_BYTES: usize = 80;
+/// The longest input that a block rounds. It takes 80 KB of shared memory.
 const MAX_ROUNDED: usize = 1 << 15;
 
 device_struct! {
@@ -54,14 +54,14 @@ enum Kind {
     /// It has none.
     Dense,
     Floats,
-    /// It multiplies them by activations that are rounded to 8 bits.
-    Bytes,
+    /// It multiplies them by activations that are rounded to 16 bits.
+    Int16,
 }
 
 impl Kind {
     fn of<'a>(all: impl Iterator<Item = &'a Matrices>, target: &Target) -> Self {
         all.filter(|m| !is_dense(m)).fold(Self::Dense, |kind, m| match kind {
-            Self::Dense | Self::Bytes if can_round(m, target) => Self::Bytes,
+            Self::Dense | Self::Int16 if can_round(m, target) => Self::Int16,
             _ => Self::Floats,
         })
     }
@@ -70,14 +70,21 @@ impl Kind {
         match self {
             Self::Dense => Kernel::new(&MATVEC, "floats", format!("{stem}_dense")),
             Self::Floats => Kernel::new(&MATVEC, "floats", format!("{stem}_floats")),
-            Self::Bytes => Kernel::new(&MATVEC_ROUNDED, "bytes", format!("{stem}_bytes")),
+            Self::Int16 => Kernel::new(&MATVEC_ROUNDED, "int16", format!("{stem}_int16")),
         }
     }
 }
 
-/// Whether `m` is quantised, and may be multiplied in bytes.
+/// Whether `m` is quantised, and may be multiplied in integers.
 fn can_round(m: &Matrices, target: &Target) -> bool {
-    !is_dense(m) && target.dialect == Dialect::Cuda && !m.exact && m.k <= MAX_ROUNDED
+    let fits =
+        m.k <= MAX_ROUNDED && SUMS_BYTES + rounded_bytes(m) <= target.max_shared_bytes as usize;
+    !is_dense(m) && target.dialect == Dialect::Cuda && !m.exact && fits
+}
+
+/// The size of one rounded row of input to `m`.
+fn rounded_bytes(m: &Matrices) -> usize {
+    m.k / 32 * ROUNDED_BYTES
 }
 
 /// Whether these kernels should take a call that multiplies by `all`, and keeps `hidden` floats for
@@ -132,7 +139,7 @@ pub(super) fn experts(
     }
     let [inward, outward] = Route::of_experts(spec);
     let kind = Kind::of(mlps(spec).map(|(mlp, _)| &mlp.down), target);
-    let rounds = downs(spec).map(|down| kind == Kind::Bytes && down.is_some_and(|m| !is_dense(m)));
+    let rounds = downs(spec).map(|down| kind == Kind::Int16 && down.is_some_and(|m| !is_dense(m)));
     plan.push(multiply(&products, rounds, inward, &Source::operand(&spec.xs, 0, 1), target)?);
     let hidden: Vec<_> = products.iter().map(|product| product.1).collect();
     plan.push(multiply_and_sum(spec, kind, outward, &hidden, out)?);
@@ -159,7 +166,7 @@ fn warps(pieces: usize, team: usize, most: usize) -> usize {
 }
 
 /// The routed product and, if there is a second, the shared one, both to one buffer. Each may round
-/// its results for a launch of [`Kind::Bytes`].
+/// its results for a launch of [`Kind::Int16`].
 fn multiply(
     products: &[(Product, Sink)],
     rounds_output: [bool; 2],
@@ -171,13 +178,13 @@ fn multiply(
     let matrices = || parts.iter().flatten().flatten().copied();
     let kind = match Kind::of(matrices(), target) {
         // Rounding takes 16 results in a block.
-        Kind::Dense if rounds_output.contains(&true) => Kind::Bytes,
+        Kind::Dense if rounds_output.contains(&true) => Kind::Int16,
         kind => kind,
     };
     let team = if kind == Kind::Dense { 1 } else { 4 };
     let rounded = parts.map(|parts| {
-        let quantised = parts.into_iter().flatten().find(|m| kind == Kind::Bytes && !is_dense(m));
-        quantised.map_or(0, |m| m.k / 32 * ROUNDED_BYTES)
+        let quantised = parts.into_iter().flatten().find(|m| kind == Kind::Int16 && !is_dense(m));
+        quantised.map_or(0, rounded_bytes)
     });
     let passes = [0, 1].map(|set| match products.get(set) {
         Some((product, sink)) => product.pass(*sink, team * LANE_ROWS),
@@ -186,7 +193,7 @@ fn multiply(
     let halves = if parts.iter().any(|[_, up]| up.is_some()) { 2 } else { 1 };
     let blocks = route.slots * passes[0].row_blocks as usize + passes[1].row_blocks as usize;
     // Blocks that would run in two waves are faster at half the size.
-    let resident = if kind == Kind::Bytes && target.compute_capability == 90 { 3 } else { 2 };
+    let resident = if kind == Kind::Int16 && target.compute_capability == 90 { 3 } else { 2 };
     let crowded = blocks * route.tokens > resident * target.multiprocessors as usize;
     let most = if crowded { MAX_WARPS / 2 } else { MAX_WARPS };
     let warps = halves * warps(matrices().map(pieces).fold(0, usize::max), team, most / halves);

@@ -9,7 +9,10 @@ use crate::gpu::plan::args::device_struct;
 use crate::gpu::plan::{Args, Binding, Buffer, Kernel, Launch, Target, WARP};
 use crate::spec::Matrices;
 
-const THREADS: u32 = 4 * WARP;
+/// The launch bounds of `prepare_half`, whose warps each take a row, and of `prepare_int8`, whose
+/// warps share one.
+const HALF_WARPS: usize = 4;
+const INT8_WARPS: usize = 8;
 const FLOAT: usize = size_of::<f32>();
 
 device_struct! {
@@ -49,7 +52,8 @@ impl Form {
     fn row_bytes(self, k: usize) -> usize {
         match self {
             Self::Half(_) => 2 * k,
-            Self::Int8 => k.div_ceil(INT8_STEP) * INT8_RECORD_BYTES,
+            // Each record is followed by room for its residual.
+            Self::Int8 => k.div_ceil(INT8_STEP) * 2 * INT8_RECORD_BYTES,
         }
     }
 
@@ -64,17 +68,21 @@ impl Form {
     ) -> Result<(Launch, Prepared)> {
         let used = xs.per_token.min(route.slots);
         let (rows, row_bytes) = (route.tokens * used, self.row_bytes(k));
-        let (variant, name, dtype, warps) = match self {
-            Self::Half(dtype) => (dtype.as_str(), "prepare_half", dtype, rows),
-            Self::Int8 => ("int8", "prepare_int8", DType::F32, rows * k.div_ceil(INT8_STEP)),
+        let (variant, name, dtype) = match self {
+            Self::Half(dtype) => (dtype.as_str(), "prepare_half", dtype),
+            Self::Int8 => ("int8", "prepare_int8", DType::F32),
+        };
+        let (blocks, warps, shared_bytes) = match self {
+            Self::Half(_) => (rows.div_ceil(HALF_WARPS), HALF_WARPS, 0),
+            Self::Int8 => (rows, k.div_ceil(INT8_STEP).min(INT8_WARPS), 2 * INT8_WARPS * FLOAT),
         };
         let factor_offset = (dtype == DType::F16).then_some(rows * row_bytes / FLOAT);
         let buffer = scratch(rows * (row_bytes + factor_offset.map_or(0, |_| FLOAT)));
         let launch = Launch {
             kernel: Kernel::new(&MMA, variant, name),
-            grid: [warps.div_ceil((THREADS / WARP) as usize), 1, 1],
-            threads: THREADS,
-            shared_bytes: 0,
+            grid: [blocks, 1, 1],
+            threads: warps as u32 * WARP,
+            shared_bytes: shared_bytes as u32,
             args: Args::new(&PrepareArgs {
                 xs: xs.inputs()?,
                 stride: row_bytes as u64,

@@ -96,7 +96,7 @@ fn one_token_takes_two_launches_that_fill_an_h100() {
             let plan = plan_layer(spec, &Target::H100);
             let expected = match format.dtype() {
                 Some(_) => ["matvec_dense", "matvec_sum_dense"],
-                None => ["matvec_bytes", "matvec_sum_bytes"],
+                None => ["matvec_int16", "matvec_sum_int16"],
             };
             assert_eq!(names(&plan), expected);
             for launch in &plan.launches {
@@ -122,16 +122,26 @@ fn activations_are_rounded_only_where_that_is_allowed() {
         change(&mut spec.routed);
         launches(spec, &Target::T4)
     };
-    assert_eq!(changed(|_| {}), "matvec_bytes matvec_sum_bytes");
-    assert_eq!(changed(|mlp| mlp.up.exact = true), "matvec_floats matvec_sum_bytes");
-    assert_eq!(changed(|mlp| mlp.down.exact = true), "matvec_bytes matvec_sum_floats");
+    assert_eq!(changed(|_| {}), "matvec_int16 matvec_sum_int16");
+    assert_eq!(changed(|mlp| mlp.up.exact = true), "matvec_floats matvec_sum_int16");
+    assert_eq!(changed(|mlp| mlp.down.exact = true), "matvec_int16 matvec_sum_floats");
     assert_eq!(launches(layer(Format::Q4K, 1), &Target::APPLE), "matvec_floats matvec_sum_floats");
+}
+
+#[test]
+fn a_rounded_row_fits_shared_memory() {
+    for (target, longest) in [(Target::T4, 25_984), (RTX_3090, 32_768), (Target::H100, 32_768)] {
+        for (k, kernel) in [(longest, "matvec_int16"), (longest + 32, "matvec_floats")] {
+            let spec = product(matrices(Format::Q8_0, EXPERTS, WIDTH, k), 1, SLOTS);
+            assert_eq!(names(&plan_product(spec, &target).unwrap()), [kernel]);
+        }
+    }
 }
 
 #[test]
 fn quantised_pairs_take_tiles_once_they_outnumber_the_experts() {
     for (format, tokens, first) in [
-        (Format::Q4K, 16, "matvec_bytes"),
+        (Format::Q4K, 16, "matvec_int16"),
         (Format::Q4K, 17, "group_pairs"),
         (Format::BF16, 8, "matvec_dense"),
         (Format::BF16, 9, "group_pairs"),
