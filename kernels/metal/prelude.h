@@ -1,9 +1,12 @@
 // The Metal spelling of what shared device code uses. cuda/prelude.h and cuda/prelude_ptx.h document
 // each name.
+//
+// Metal's library takes hundreds of everyday names, such as `plus` and `divide`, so each use of it
+// says `metal::`. Scalar and vector types and `as_type` belong to the language, and are global.
 
+// Before the macros below, which must not reach Apple's headers.
 #include <metal_stdlib>
-
-using namespace metal;
+#include <metal_simdgroup_matrix>
 
 #define DIALECT_METAL 1
 
@@ -47,12 +50,12 @@ FN uint4 make_uint4(u32 x, u32 y, u32 z, u32 w) { return uint4(x, y, z, w); }
 FN float2 make_float2(float x, float y) { return float2(x, y); }
 FN float4 make_float4(float x, float y, float z, float w) { return float4(x, y, z, w); }
 
-FN void block_barrier() { threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device); }
-FN void warp_barrier() { simdgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device); }
+FN void block_barrier() { metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup | metal::mem_flags::mem_device); }
+FN void warp_barrier() { metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup | metal::mem_flags::mem_device); }
 
-template <class T> FN T shuffle(T value, u32 lane) { return simd_shuffle(value, (ushort)lane); }
-template <class T> FN T shuffle_xor(T value, u32 mask) { return simd_shuffle_xor(value, (ushort)mask); }
-FN u32 warp_max_u32(u32 value) { return simd_max(value); }
+template <class T> FN T shuffle(T value, u32 lane) { return metal::simd_shuffle(value, (ushort)lane); }
+template <class T> FN T shuffle_xor(T value, u32 mask) { return metal::simd_shuffle_xor(value, (ushort)mask); }
+FN u32 warp_max_u32(u32 value) { return metal::simd_max(value); }
 
 FN i32 dp4a(u32 a, u32 b, i32 sum) {
     const char4 x = as_type<char4>(a), y = as_type<char4>(b);
@@ -82,21 +85,21 @@ FN float f64_to_float(u64 bits) {
     return bits_to_float(sign | (rounded < 0x7f800000u ? (u32)rounded : 0x7f800000u));
 }
 
-FN float max32(float a, float b) { return fmax(a, b); }
-FN float min32(float a, float b) { return fmin(a, b); }
-FN float abs32(float x) { return fabs(x); }
-FN float rint32(float x) { return rint(x); }
-FN float fma32(float a, float b, float c) { return fma(a, b, c); }
-FN float exp32(float x) { return precise::exp(x); }
-FN float log32(float x) { return precise::log(x); }
-FN float sqrt32(float x) { return precise::sqrt(x); }
+FN float max32(float a, float b) { return metal::fmax(a, b); }
+FN float min32(float a, float b) { return metal::fmin(a, b); }
+FN float abs32(float x) { return metal::fabs(x); }
+FN float rint32(float x) { return metal::rint(x); }
+FN float fma32(float a, float b, float c) { return metal::fma(a, b, c); }
+FN float exp32(float x) { return metal::precise::exp(x); }
+FN float log32(float x) { return metal::precise::log(x); }
+FN float sqrt32(float x) { return metal::precise::sqrt(x); }
 
 // From 10 on the result rounds to 1; the limit keeps any exponential inside from overflowing.
-FN float tanh32(float x) { return precise::tanh(x > 10.0f ? 10.0f : x < -10.0f ? -10.0f : x); }
+FN float tanh32(float x) { return metal::precise::tanh(x > 10.0f ? 10.0f : x < -10.0f ? -10.0f : x); }
 
-FN float mul_rounded(float a, float b) { return fma(a, b, 0.0f); }
+FN float mul_rounded(float a, float b) { return metal::fma(a, b, 0.0f); }
 
-FN float quick_exp2(float x) { return precise::exp2(x); }
+FN float quick_exp2(float x) { return metal::precise::exp2(x); }
 FN float quick_inverse(float x) { return 1.0f / x; }
 
 FN u32 pack_f16(float low, float high) { return (u32)float_to_f16(low) | (u32)float_to_f16(high) << 16; }

@@ -74,6 +74,12 @@ fn complaint(nodes: &[Node]) -> Option<&'static str> {
         || node.kind == "IntegerLiteral" && ty.contains("long long")
     {
         Some("Metal has no long long")
+    } else if matches!(node.kind, "UsingDirectiveDecl" | "UsingDecl") {
+        Some("a using-directive or using-declaration lets Metal's names clash with the kernels'")
+    } else if node.kind == "CallExpr" && node.text.ends_with(" adl") {
+        Some("a function is found only through its arguments, and needs its namespace")
+    } else if node.kind == "ParmVarDecl" && ty.contains("metal::") {
+        Some("a parameter has a type of Metal's, so calls would also find Metal's functions")
     } else if node.kind == "LambdaExpr" {
         Some("Metal has no lambdas")
     } else if node.kind == "GotoStmt" {

@@ -68,4 +68,23 @@ PROBE(probe) { out[0] = even(args.len); }
 PROBE(probe) { out[0] = (float)(long long)args.len; }
 #elif VARIANT_wide_float
 PROBE(probe) { out[0] = (double)xs[0]; }
+#elif VARIANT_using_directive
+using namespace metal;
+#elif VARIANT_using_declaration
+PROBE(probe) { using metal::fabs; }
+#elif VARIANT_unqualified
+PROBE(probe) { out[0] = fabs(xs[0]); }
+#elif VARIANT_qualified_cast
+PROBE(probe) { out[0] = metal::as_type<float>(args.len); }
+#elif VARIANT_found_by_argument
+PROBE(probe) { threadgroup_barrier(metal::mem_flags::mem_none); }
+#elif VARIANT_library_parameter
+template <class T> FN void plus(T) {}
+PROBE(probe) { plus(metal::make_filled_simdgroup_matrix<float, 8, 8>(0.0f)); }
+#elif VARIANT_reserved_type
+FN void packed_half8() {}
+#elif VARIANT_reserved_word
+PROBE(probe) { const u32 fragment = 0; }
+#elif VARIANT_reserved_macro
+enum : u32 { M_PI_F };
 #endif

@@ -21,6 +21,15 @@ static FAULTS: Family = Family {
         "recursion",
         "long_long",
         "wide_float",
+        "using_directive",
+        "using_declaration",
+        "unqualified",
+        "qualified_cast",
+        "found_by_argument",
+        "library_parameter",
+        "reserved_type",
+        "reserved_word",
+        "reserved_macro",
     ],
     dialects: &[Dialect::Cuda, Dialect::Metal],
 };
@@ -78,7 +87,7 @@ const AT_RUN_TIME: [(&str, &str); 13] = [
 ];
 
 /// Variants that are not Metal.
-const AT_COMPILE_TIME: [(&str, &str); 7] = [
+const AT_COMPILE_TIME: [(&str, &str); 16] = [
     ("wrong_space", "address space"),
     ("no_space", "has no address space, in or after clear"),
     ("remote_method", "a method is called on an object outside"),
@@ -86,6 +95,15 @@ const AT_COMPILE_TIME: [(&str, &str); 7] = [
     ("recursion", "no recursion"),
     ("long_long", "no long long"),
     ("wide_float", "'double'"),
+    ("using_directive", "lets Metal's names clash"),
+    ("using_declaration", "lets Metal's names clash"),
+    ("unqualified", "undeclared identifier 'fabs'"),
+    ("qualified_cast", "named 'as_type' in namespace 'metal'"),
+    ("found_by_argument", "found only through its arguments"),
+    ("library_parameter", "a parameter has a type of Metal's"),
+    ("reserved_type", "redefinition of 'packed_half8'"),
+    ("reserved_word", "poisoned identifier"),
+    ("reserved_macro", "poisoned identifier"),
 ];
 
 pub fn trials() -> Vec<Trial> {
