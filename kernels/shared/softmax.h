@@ -201,12 +201,17 @@ FN void write_sweep(CONSTANT SoftmaxArgs& args, Row row, Sweep sweep, Mass mass,
     }
 }
 
-// `out` may be the buffer of `xs`: a thread writes only entries that it alone reads.
+// Metal lets no parameter share a buffer that another writes, so a call in place reads through `out`.
+// A thread writes only entries that it alone reads.
+FN const DEVICE u8* input_of(CONSTANT SoftmaxArgs& args, const DEVICE u8* xs, const DEVICE u8* out) {
+    return args.flags & FLAG_IN_PLACE ? out : xs;
+}
+
 #define SOFTMAX_INPUTS IN(1, u8, xs), IN(2, u8, mask), IN(3, u8, slopes), IN(4, u8, sinks)
 
-#define HELD_KERNEL(name, threads, blocks, REACH, HELD, BARE)                            \
-    KERNEL(name, threads, blocks, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, u8, out)) {        \
-        softmax_held<REACH, HELD, BARE>(args, THIS_THREAD, xs, mask, slopes, sinks, out); \
+#define HELD_KERNEL(name, threads, blocks, REACH, HELD, BARE)                                                  \
+    KERNEL(name, threads, blocks, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, u8, out)) {                              \
+        softmax_held<REACH, HELD, BARE>(args, THIS_THREAD, input_of(args, xs, out), mask, slopes, sinks, out); \
     }
 
 HELD_KERNEL(softmax_warp, 128, sizeof(Real) == 4 ? 6 : 4, IN_WARP, WARP_HELD, false)
@@ -225,7 +230,7 @@ HELD_KERNEL(softmax_cluster_bare, 512, 2, IN_CLUSTER, BLOCK_HELD, true)
 KERNEL(softmax_sweep, MOST_THREADS, 1, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, u8, out)) {
     const Thread t = THIS_THREAD;
     const Team team = join_team(args, t);
-    const Row row = open_row(args, team.row, xs, mask, slopes);
+    const Row row = open_row(args, team.row, input_of(args, xs, out), mask, slopes);
     const Sweep sweep = open_sweep(args, t, team);
     const Mass own = weigh_sweep(args, row, sweep);
     const Mass mass = block_mass(args, t, team, own, sink_of(args, sinks, team.row));
@@ -252,6 +257,6 @@ KERNEL(softmax_finish, MOST_THREADS, 1, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, u8, 
     for (u32 part = team.member; part < args.parts; part += args.team) own.top = real_max(own.top, parts[2 * part]);
     for (u32 part = team.member; part < args.parts; part += args.team) own.sum += parts[2 * part + 1] * weight(parts[2 * part], own.top);
     const Mass mass = block_mass(args, t, team, own, sink_of(args, sinks, team.row));
-    write_sweep(args, open_row(args, team.row, xs, mask, slopes), open_sweep(args, t, team), mass,
+    write_sweep(args, open_row(args, team.row, input_of(args, xs, out), mask, slopes), open_sweep(args, t, team), mass,
                 (DEVICE Element*)out + row_start(args.out, team.row));
 }

@@ -24,6 +24,7 @@ enum : u32 {
     FLAG_WIDE_OUT = 64,
     FLAG_WIDE_MASK = 128,  // and of the input's type
     FLAG_COLUMNS = 256,    // a warp spans 32 rows
+    FLAG_IN_PLACE = 512,
 };
 
 enum : u32 { VECTOR = 16 / sizeof(Element) };

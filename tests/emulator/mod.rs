@@ -80,6 +80,16 @@ impl Emulator {
             let Launch { kernel, bindings, .. } = launch;
             let spoils = |binding: &Binding| matches!(*binding, Binding::Write(Buffer::Operand(i)) if i > 0 || !in_place);
             ensure!(!bindings.iter().any(spoils), "{} may write to an input", kernel.name);
+            let uses = |buffer| bindings.iter().filter(|other| other.buffer() == buffer).count();
+            let aliases = |binding: &Binding| match *binding {
+                Binding::Write(buffer) => buffer != Buffer::Absent && uses(buffer) > 1,
+                Binding::Read(_) => false,
+            };
+            ensure!(
+                self.target.dialect != Dialect::Metal || !bindings.iter().any(aliases),
+                "{} writes a buffer that is bound twice",
+                kernel.name
+            );
             self.launch(launch, &buffers).with_context(|| {
                 format!("{} in {}", kernel.name, kernel.family.unit(kernel.variant))
             })?;

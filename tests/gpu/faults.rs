@@ -36,22 +36,29 @@ static FAULTS: Family = Family {
 
 const FIELDS: &[(&str, usize)] = &[("len", 0), ("shift", 4)];
 
-/// Each kernel should copy its input. Errors with "a wrong result" if it ends without doing so.
-fn probe(
-    target: Target,
-    variant: &'static str,
-    name: &str,
-    fields: &'static [(&str, usize)],
-) -> Result<()> {
-    let xs: Vec<f32> = (0..128u8).map(f32::from).collect();
-    let launch = Launch {
+fn launch(variant: &'static str, name: &str, fields: &'static [(&str, usize)]) -> Launch {
+    Launch {
         kernel: Kernel::new(&FAULTS, variant, name),
         grid: [2, 1, 1],
         threads: 64,
         shared_bytes: 256,
         args: Args { name: "ProbeArgs", fields, bytes: bytemuck::bytes_of(&[128u32, 1]).to_vec() },
         bindings: vec![Binding::Read(Buffer::Operand(0)), Binding::Write(Buffer::Output(0))],
-    };
+    }
+}
+
+fn probe(
+    target: Target,
+    variant: &'static str,
+    name: &str,
+    fields: &'static [(&str, usize)],
+) -> Result<()> {
+    run(target, launch(variant, name, fields))
+}
+
+/// Each kernel should copy its input. Errors with "a wrong result" if it ends without doing so.
+fn run(target: Target, launch: Launch) -> Result<()> {
+    let xs: Vec<f32> = (0..128u8).map(f32::from).collect();
     let plan = Plan { outputs: vec![(DType::F32, 128)], scratch: vec![], launches: vec![launch] };
     let mut out = vec![0f32; 128];
     Emulator::new(target).run(
@@ -119,6 +126,11 @@ pub fn trials() -> Vec<Trial> {
             "swapped_fields",
             Box::new(move || fails_with(probe(target, "runs", "sound", swapped), "on the host")),
         );
+        if target.dialect == Dialect::Metal {
+            let bindings = [Binding::Read, Binding::Write].map(|bind| bind(Buffer::Output(0)));
+            let aliased = Launch { bindings: bindings.into(), ..launch("runs", "sound", FIELDS) };
+            add("aliased", Box::new(move || fails_with(run(target, aliased), "bound twice")));
+        }
         for (name, error) in AT_RUN_TIME {
             add(name, Box::new(move || fails_with(probe(target, "runs", name, FIELDS), error)));
         }

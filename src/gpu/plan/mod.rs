@@ -2,7 +2,7 @@
 //!
 //! Launches run in order, and each sees what those before it wrote. Every buffer starts on a
 //! multiple of 16 bytes and is bound whole: offsets travel in the arguments. Outputs and scratch
-//! start with arbitrary contents.
+//! start with arbitrary contents. On Metal, a buffer that a launch writes is bound to it only once.
 
 pub(crate) mod args;
 mod gradient;

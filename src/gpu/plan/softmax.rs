@@ -151,6 +151,7 @@ fn flags(spec: &SoftmaxSpec, columns: bool) -> u32 {
         spec.out.is_aligned(VECTOR_BYTES),
         mask.is_some_and(|mask| mask.dtype == spec.xs.dtype && mask.is_aligned(VECTOR_BYTES)),
         columns,
+        spec.in_place,
     ];
     bits.iter().rev().fold(0, |flags, &bit| flags << 1 | u32::from(bit))
 }
@@ -224,13 +225,20 @@ pub(super) fn plan(spec: &SoftmaxSpec, target: &Target) -> Result<Plan> {
     });
     let inputs = [Some(&spec.xs), spec.mask.as_ref(), spec.slopes.as_ref(), spec.sinks.as_ref()];
     let cluster = if method == Method::Cluster { parts as u32 } else { 1 };
+    // In place, a kernel that writes the results reads through the same parameter.
+    let inputs = |last: &[Binding]| {
+        inputs.map(Binding::optional).map(|input| match last[0].buffer() == input.buffer() {
+            true => Binding::Read(Buffer::Absent),
+            false => input,
+        })
+    };
     let launch = |name: &str, last: &[Binding]| Launch {
         kernel: Kernel { cluster, ..Kernel::new(family, dtype.as_str(), name) },
         grid: [spec.rows.div_ceil(threads / team), parts, 1],
         threads: threads as u32,
         shared_bytes: (slot_bytes + stashed * (threads / team) * VECTOR_BYTES) as u32,
         args: args.clone(),
-        bindings: [&inputs.map(Binding::optional), last].concat(),
+        bindings: [&inputs(last), last].concat(),
     };
     let suffix = if !target.plain && is_bare(spec, vector) { "_bare" } else { "" };
     let result = Binding::Write(out);
