@@ -5,7 +5,7 @@ use std::{cell::RefCell, rc::Rc};
 use bytemuck::{cast_slice, cast_slice_mut};
 use candle_core::{CpuStorage, DType, Result, bail};
 
-use super::plan::{Plan, Target};
+use super::plan::{Kernel, Plan, Target};
 use crate::memory::zeroed;
 use crate::spec::Spec;
 
@@ -13,6 +13,11 @@ use crate::spec::Spec;
 pub trait Executor {
     /// The device to plan for.
     fn target(&self) -> Target;
+
+    /// The most threads in a block of a kernel, for which a plan wants `wanted`.
+    fn allowed_threads(&self, _: &Kernel, wanted: u32) -> u32 {
+        wanted
+    }
 
     /// Runs `plan` on copies of `operands`, and fills `results` with its outputs or, if it works
     /// in place, with operand 0.
@@ -66,7 +71,8 @@ fn prepare<'a>(
     spec: &Spec,
     operands: impl Iterator<Item = &'a CpuStorage>,
 ) -> Result<(Plan, Vec<&'a [u8]>)> {
-    let plan = Plan::new(op, spec, &executor.target())?;
+    let allowed = |kernel: &Kernel, wanted| Ok(executor.allowed_threads(kernel, wanted));
+    let plan = Plan::fitted(op, spec, executor.target(), allowed)?;
     executor.inspect(&plan)?;
     Ok((plan, operands.map(|storage| as_bytes!(storage, cast_slice)).collect()))
 }

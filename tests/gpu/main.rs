@@ -14,6 +14,8 @@ mod instructions;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod paths;
 mod plans;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod small_blocks;
 
 use candle_moe_ops::Format;
 use libtest_mimic::{Arguments, Trial};
@@ -36,9 +38,15 @@ fn main() {
     let mut trials = plans::trials();
     #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
     trials.extend(
-        [faults::trials(), instructions::trials(), paths::trials(), chunks::trials()]
-            .into_iter()
-            .flatten(),
+        [
+            faults::trials(),
+            instructions::trials(),
+            paths::trials(),
+            chunks::trials(),
+            small_blocks::trials(),
+        ]
+        .into_iter()
+        .flatten(),
     );
     for (format, tokens) in
         [(Format::Q4K, 1), (Format::Q4K, 300), (Format::BF16, 1), (Format::BF16, 300)]

@@ -10,13 +10,13 @@ use rand::{Rng, SeedableRng, rngs::StdRng};
 use crate::emulator::Emulator;
 use crate::plans::plan_of;
 
-fn random(dims: &[usize], seed: u64) -> Result<Tensor> {
+pub fn random(dims: &[usize], seed: u64) -> Result<Tensor> {
     let mut rng = StdRng::seed_from_u64(seed);
     let values = (0..dims.iter().product()).map(|_: usize| rng.random_range(-6f32..6.0));
     Ok(Tensor::from_iter(values, &Device::Cpu)?.reshape(dims)?)
 }
 
-fn values(tensor: &Tensor) -> Result<Vec<f64>> {
+pub fn values(tensor: &Tensor) -> Result<Vec<f64>> {
     Ok(tensor.to_dtype(DType::F64)?.flatten_all()?.to_vec1()?)
 }
 

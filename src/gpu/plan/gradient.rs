@@ -27,11 +27,11 @@ pub(super) fn plan(spec: &GradientSpec, target: &Target) -> Result<Plan> {
     match spec {
         GradientSpec::Activation(spec) => plan.push(activation(spec, out, second)?),
         _ if len == 0 => {}
-        GradientSpec::Softmax(spec) => plan.push(softmax(spec, out)?),
+        GradientSpec::Softmax(spec) => plan.push(softmax(spec, out, target)?),
         GradientSpec::Router(spec) => plan.push(router(spec, out)?),
         GradientSpec::Input(spec) => products::of_input(&mut plan, spec, out, target)?,
         GradientSpec::Weight(spec) => products::of_weights(&mut plan, spec, out, target)?,
-        GradientSpec::SlotSum(spec) => plan.push(products::slot_sum(spec, out)?),
+        GradientSpec::SlotSum(spec) => plan.push(products::slot_sum(spec, out, target)?),
     }
     Ok(plan)
 }
@@ -62,13 +62,15 @@ device_struct! {
 }
 
 /// The forward pass has refused F64 where the device lacks it.
-fn softmax(spec: &SoftmaxGradientSpec, out: Buffer) -> Result<Launch> {
+fn softmax(spec: &SoftmaxGradientSpec, out: Buffer, target: &Target) -> Result<Launch> {
     let forward = &spec.forward;
     let is_double = spec.out_dtype == DType::F64;
     let bits = |value| real_bits(value, is_double);
     let team = match forward.len {
         ..=LONGEST_COLUMN if forward.inner >= WARP as usize => 1,
-        len => len.div_ceil(ENTRIES_PER_THREAD).next_power_of_two().min(LARGEST_TEAM),
+        len => {
+            len.div_ceil(ENTRIES_PER_THREAD).next_power_of_two().min(target.threads(LARGEST_TEAM))
+        }
     };
     let threads = if team > WARP as usize { team } else { THREADS };
     let (family, variant) =

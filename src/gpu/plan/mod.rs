@@ -5,6 +5,7 @@
 //! start with arbitrary contents. On Metal, a buffer that a launch writes is bound to it only once.
 
 pub(crate) mod args;
+mod fit;
 mod gradient;
 mod matmul;
 mod router;
@@ -68,12 +69,15 @@ pub struct Kernel {
     pub name: String,
     /// The blocks in a cluster, which lies along the grid's y. 1 for a kernel that has no clusters.
     pub cluster: u32,
+    /// A kernel of the same variant that takes the call in another layout. The two must give the
+    /// same bits, so they get blocks that both allow.
+    pub twin: Option<&'static str>,
 }
 
 impl Kernel {
     /// The kernel `name` in one variant of `family`.
     pub fn new(family: &'static Family, variant: &'static str, name: impl Into<String>) -> Self {
-        Self { family, variant, name: name.into(), cluster: 1 }
+        Self { family, variant, name: name.into(), cluster: 1, twin: None }
     }
 }
 
@@ -141,7 +145,7 @@ impl Plan {
     pub(crate) fn check(&self, target: &Target) -> Result<()> {
         for Launch { kernel, grid, threads, shared_bytes, bindings, .. } in &self.launches {
             let fits = grid.iter().zip(Target::MAX_GRID).all(|(&blocks, most)| blocks <= most)
-                && (WARP..=Target::MAX_THREADS).contains(threads)
+                && (WARP..=target.max_threads).contains(threads)
                 && threads.is_multiple_of(WARP)
                 && *shared_bytes <= target.max_shared_bytes
                 && (1..=Target::MAX_CLUSTER).contains(&kernel.cluster)

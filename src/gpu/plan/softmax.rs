@@ -74,7 +74,8 @@ struct Teams {
 impl Teams {
     /// Depends on no stride, so that every layout sums in the same order.
     fn new(spec: &SoftmaxSpec, target: &Target, vectors: usize) -> Self {
-        let most_threads = if spec.xs.dtype == DType::F64 { 512 } else { 1024 };
+        let most_threads = target.threads(if spec.xs.dtype == DType::F64 { 512 } else { 1024 });
+        let [most_holders, part_threads] = [MOST_HOLDERS, PART_THREADS].map(|n| target.threads(n));
         let wanted = vectors.div_ceil(VECTORS_IN_FLIGHT);
         let whole =
             |method, team, threads| Self { method, team, threads, columns: false, part: vectors };
@@ -87,7 +88,7 @@ impl Teams {
         // The kernels' `BLOCK_HELD`.
         let held = if spec.xs.dtype == DType::F32 { 8 } else { VECTORS_IN_FLIGHT };
         let holders = vectors.div_ceil(held);
-        if columns && holders * warp <= MOST_HOLDERS {
+        if columns && holders * warp <= most_holders {
             return Self { columns, ..whole(Method::Block, holders, holders * warp) };
         }
         // Small blocks take turns on a multiprocessor, so that one reads while another writes.
@@ -96,8 +97,8 @@ impl Teams {
         } else {
             1
         };
-        if !columns && holders <= most_blocks * MOST_HOLDERS {
-            let blocks = holders.div_ceil(PART_THREADS).min(most_blocks);
+        if !columns && holders <= most_blocks * most_holders {
+            let blocks = holders.div_ceil(part_threads).min(most_blocks);
             let threads = holders.div_ceil(blocks).next_multiple_of(warp);
             let method = if threads * held < vectors { Method::Cluster } else { Method::Block };
             return Self { part: vectors.min(threads * held), ..whole(method, threads, threads) };
@@ -109,7 +110,7 @@ impl Teams {
 
         let rows_in_block = if columns { warp } else { 1 };
         let (blocks, cores) = (spec.rows.div_ceil(rows_in_block), target.multiprocessors as usize);
-        let team = wanted.min(PART_THREADS / rows_in_block);
+        let team = wanted.min(part_threads / rows_in_block);
         let rows_on_chip =
             target.max_shared_bytes as usize / (vectors * VECTOR_BYTES + BLOCK_OVERHEAD);
         if !columns && blocks < cores && rows_on_chip >= 1 {
@@ -244,7 +245,12 @@ pub(super) fn plan(spec: &SoftmaxSpec, target: &Target) -> Result<Plan> {
     let result = Binding::Write(out);
     match method {
         Method::Warp => plan.push(launch(&format!("softmax_warp{suffix}"), &[result])),
-        Method::Block => plan.push(launch(&format!("softmax_block{suffix}"), &[result])),
+        Method::Block => {
+            let mut block = launch(&format!("softmax_block{suffix}"), &[result]);
+            block.kernel.twin =
+                Some(if suffix.is_empty() { "softmax_block_bare" } else { "softmax_block" });
+            plan.push(block);
+        }
         Method::Cluster => plan.push(launch(&format!("softmax_cluster{suffix}"), &[result])),
         Method::Sweep => plan.push(launch("softmax_sweep", &[result])),
         Method::Split => {

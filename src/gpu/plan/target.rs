@@ -20,6 +20,8 @@ pub struct Target {
     pub multiprocessors: u32,
     /// The most shared memory that one block may have.
     pub max_shared_bytes: u32,
+    /// The most threads that one block may have: a power of two, from [`Self::TILE_THREADS`] on.
+    pub max_threads: u32,
     /// Larger batches run in chunks, each with about this much scratch memory.
     pub max_scratch_bytes: usize,
     /// A GPU of compute capability 9.0, with kernels built for it. It gets warpgroup products and
@@ -36,6 +38,7 @@ impl Target {
         compute_capability: 90,
         multiprocessors: 132,
         max_shared_bytes: 227 << 10,
+        max_threads: Self::MAX_THREADS,
         max_scratch_bytes: 512 << 20,
         hopper: true,
         plain: false,
@@ -62,6 +65,7 @@ impl Target {
         compute_capability: 0,
         multiprocessors: 32,
         max_shared_bytes: 32 << 10,
+        max_threads: Self::MAX_THREADS,
         max_scratch_bytes: 256 << 20,
         hopper: false,
         plain: false,
@@ -69,6 +73,8 @@ impl Target {
 
     /// The most threads in a block, for both vendors.
     pub const MAX_THREADS: u32 = 1024;
+    /// The block that tiles are written for, and the smallest that every call has a plan for.
+    pub const TILE_THREADS: u32 = 4 * WARP;
     /// The most blocks along each axis of a grid: CUDA's limits, kept on Metal too.
     pub const MAX_GRID: [usize; 3] = [i32::MAX as usize, 65_535, 65_535];
     /// The most blocks in a cluster.
@@ -76,7 +82,17 @@ impl Target {
     /// Metal's 31 buffer slots, less one for the arguments.
     pub const MAX_BINDINGS: usize = 30;
 
-    /// The same without the kernels that `CANDLE_MOE_GPU_KERNELS` rules out. That is read once in a
+    /// `wanted` threads for a block, or as many of them as it may have.
+    pub(crate) fn threads(&self, wanted: usize) -> usize {
+        wanted.min(self.max_threads as usize)
+    }
+
+    /// The same in warps.
+    pub(crate) fn warps(&self, wanted: usize) -> usize {
+        wanted.min((self.max_threads / WARP) as usize)
+    }
+
+    /// This target without the kernels that `CANDLE_MOE_GPU_KERNELS` rules out. That is read once in a
     /// process.
     ///
     /// # Errors

@@ -12,7 +12,6 @@ use crate::spec::{InputGradientSpec, PairRows, Pairs, SlotSumSpec, WeightGradien
 
 const TILE_ROWS: usize = 64;
 const TILE_COLUMNS: usize = 128;
-const TILE_THREADS: u32 = 128;
 const WORD: usize = size_of::<u32>();
 /// Two stages of 16 padded rows of each operand.
 const TILE_SHARED_BYTES: u32 = (2 * 16 * (TILE_ROWS + 4 + TILE_COLUMNS + 4) * WORD) as u32;
@@ -106,14 +105,14 @@ pub(in crate::gpu::plan) fn of_input(
         let (tiles, column_blocks) = (count_tiles(route.pairs()), m.k.div_ceil(TILE_COLUMNS));
         let offset = first_token * spec.inputs * m.k;
         if let Some(ids) = route.ids {
-            plan.push(group_pairs(route, ids, (TILE_ROWS, tiles), false, groups)?);
+            plan.push(group_pairs(route, ids, (TILE_ROWS, tiles), false, groups, target)?);
         }
         let mut bindings = vec![Binding::Read(groups), Binding::rows(&spec.grads.rows)];
         bindings.extend(matrix_bindings(Some(m)).into_iter().chain([Binding::Write(terms)]));
         plan.push(Launch {
             kernel: Kernel::new(&GRADIENT, "all", "input_gradient"),
             grid: [tiles * column_blocks, 1, 1],
-            threads: TILE_THREADS,
+            threads: Target::TILE_THREADS,
             shared_bytes: TILE_SHARED_BYTES,
             args: Args::new(&InputGradientArgs {
                 weights: DeviceMatrices::new(m),
@@ -134,6 +133,7 @@ pub(in crate::gpu::plan) fn of_input(
                 Route { slots: all.slots, ..route.shared() },
                 spec.inputs,
                 out,
+                target,
             )?);
         }
     }
@@ -159,7 +159,7 @@ pub(in crate::gpu::plan) fn of_weights(
     if let Some(ids) = route.ids {
         groups = plan.scratch((4 * (experts + 1) + pairs) * WORD);
         // Tiles that are taller than the batch: each expert gets exactly one.
-        plan.push(group_pairs(route, ids, (pairs + 1, experts + 1), false, groups)?);
+        plan.push(group_pairs(route, ids, (pairs + 1, experts + 1), false, groups, target)?);
     }
     let (sums, dtype) = match parts {
         1 => (out, spec.out_dtype),
@@ -168,7 +168,7 @@ pub(in crate::gpu::plan) fn of_weights(
     plan.push(Launch {
         kernel: Kernel::new(&GRADIENT, "all", "weight_gradient"),
         grid: [blocks * parts, 1, 1],
-        threads: TILE_THREADS,
+        threads: Target::TILE_THREADS,
         shared_bytes: TILE_SHARED_BYTES,
         args: Args::new(&WeightGradientArgs {
             picks: route.picks()?,
@@ -199,30 +199,47 @@ pub(in crate::gpu::plan) fn of_weights(
             Route { tokens: experts * n, slots: parts, ..route.shared() },
             1,
             out,
+            target,
         )?);
     }
     Ok(())
 }
 
-pub(in crate::gpu::plan) fn slot_sum(spec: &SlotSumSpec, out: Buffer) -> Result<Launch> {
+pub(in crate::gpu::plan) fn slot_sum(
+    spec: &SlotSumSpec,
+    out: Buffer,
+    target: &Target,
+) -> Result<Launch> {
     let route = Route { weights: spec.weights.as_ref(), ..route_of(&spec.pairs)? };
     let out = Sink { buffer: out, dtype: spec.out_dtype, offset: 0, stride: spec.width };
-    sum_pairs(&Source::operand(&spec.terms, 0, route.slots), route, 1, out)
+    sum_pairs(&Source::operand(&spec.terms, 0, route.slots), route, 1, out, target)
 }
 
 /// [`sum_pairs`] of the F32 rows that fill `buffer`.
-fn sum_scratch(buffer: Buffer, route: Route, per_token: usize, out: Sink) -> Result<Launch> {
+fn sum_scratch(
+    buffer: Buffer,
+    route: Route,
+    per_token: usize,
+    out: Sink,
+    target: &Target,
+) -> Result<Launch> {
     let terms = Sink { buffer, dtype: DType::F32, offset: 0, stride: out.stride };
-    sum_pairs(&terms.source(route.tokens, route.slots), route, per_token, out)
+    sum_pairs(&terms.source(route.tokens, route.slots), route, per_token, out, target)
 }
 
 /// Sums each token's slots into `per_token` rows, which are as wide as their stride.
-fn sum_pairs(terms: &Source, route: Route, per_token: usize, out: Sink) -> Result<Launch> {
-    let rows = route.tokens * per_token;
+fn sum_pairs(
+    terms: &Source,
+    route: Route,
+    per_token: usize,
+    out: Sink,
+    target: &Target,
+) -> Result<Launch> {
+    let (rows, threads) = (route.tokens * per_token, target.threads(SUM_THREADS));
     Ok(Launch {
         kernel: Kernel::new(&GRADIENT, "all", "sum_pairs"),
-        grid: [(rows * out.stride.div_ceil(8)).div_ceil(SUM_THREADS), 1, 1],
-        threads: SUM_THREADS as u32,
+        grid: [(rows * out.stride.div_ceil(8)).div_ceil(threads), 1, 1],
+        threads: threads as u32,
         shared_bytes: 0,
         args: Args::new(&SumPairsArgs {
             picks: route.picks()?,

@@ -53,9 +53,10 @@ pub(super) fn group_pairs(
     (height, tiles): (usize, usize),
     even: bool,
     groups: Buffer,
+    target: &Target,
 ) -> Result<Launch> {
     let pairs = route.pairs();
-    let warps = pairs.div_ceil(4 * WARP as usize).min(16) as u32;
+    let warps = pairs.div_ceil(4 * WARP as usize).min(target.warps(16)) as u32;
     Ok(Launch {
         kernel: Kernel::new(&TILES, "all", "group_pairs"),
         grid: [route.experts + 1, 1, 1],

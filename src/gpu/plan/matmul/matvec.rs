@@ -142,7 +142,7 @@ pub(super) fn experts(
     let rounds = downs(spec).map(|down| kind == Kind::Int16 && down.is_some_and(|m| !is_dense(m)));
     plan.push(multiply(&products, rounds, inward, &Source::operand(&spec.xs, 0, 1), target)?);
     let hidden: Vec<_> = products.iter().map(|product| product.1).collect();
-    plan.push(multiply_and_sum(spec, kind, outward, &hidden, out)?);
+    plan.push(multiply_and_sum(spec, kind, outward, &hidden, out, target)?);
     Ok(())
 }
 
@@ -195,7 +195,7 @@ fn multiply(
     // Blocks that would run in two waves are faster at half the size.
     let resident = if kind == Kind::Int16 && target.compute_capability == 90 { 3 } else { 2 };
     let crowded = blocks * route.tokens > resident * target.multiprocessors as usize;
-    let most = if crowded { MAX_WARPS / 2 } else { MAX_WARPS };
+    let most = target.warps(if crowded { MAX_WARPS / 2 } else { MAX_WARPS });
     let warps = halves * warps(matrices().map(pieces).fold(0, usize::max), team, most / halves);
 
     let mut bindings = vec![
@@ -229,6 +229,7 @@ fn multiply_and_sum(
     route: Route,
     hidden: &[Sink],
     out: Buffer,
+    target: &Target,
 ) -> Result<Launch> {
     let downs = downs(spec);
     let logits = spec.shared.as_ref().and_then(|shared| shared.logits.as_ref());
@@ -256,7 +257,7 @@ fn multiply_and_sum(
     Ok(Launch {
         kernel: kind.kernel("matvec_sum"),
         grid: [spec.routed.down.n.div_ceil(team * LANE_ROWS), spec.tokens, 1],
-        threads: warps(most_pieces, team, MAX_WARPS) as u32 * WARP,
+        threads: warps(most_pieces, team, target.warps(MAX_WARPS)) as u32 * WARP,
         shared_bytes: SUMS_BYTES as u32,
         args,
         bindings,

@@ -80,17 +80,23 @@ pub(super) fn experts(
         if let Some(expert) = &spec.shared {
             chunk.mlp(&expert.mlp, inward.shared(), &xs, shared)?;
         }
-        plan.push(sum_slots(spec, outward, shared, out)?);
+        plan.push(sum_slots(spec, outward, shared, out, target)?);
     }
     Ok(())
 }
 
 /// The weighted sum of the routed products, which start `shared`'s buffer, and the shared ones.
-fn sum_slots(spec: &ExpertsSpec, route: Route, shared: Sink, out: Buffer) -> Result<Launch> {
+fn sum_slots(
+    spec: &ExpertsSpec,
+    route: Route,
+    shared: Sink,
+    out: Buffer,
+    target: &Target,
+) -> Result<Launch> {
     let logits = spec.shared.as_ref().and_then(|shared| shared.logits.as_ref());
     let width = spec.routed.down.n;
     let vectors = width.div_ceil(4);
-    let threads = vectors.next_multiple_of(WARP as usize).min(256);
+    let threads = vectors.next_multiple_of(WARP as usize).min(target.threads(256));
     Ok(Launch {
         kernel: Kernel::new(&TILES, "all", "sum_slots"),
         grid: [route.tokens, vectors.div_ceil(threads), 1],
@@ -218,6 +224,7 @@ impl<'a> Chunk<'a> {
             (height, tiles),
             matches!(kind, Tiles::Wgmma(_)),
             groups,
+            self.target,
         )?);
         self.groupings.push((height, groups));
         Ok((groups, tiles))

@@ -7,7 +7,7 @@ use super::wgmma;
 use crate::format::Format;
 use crate::gpu::family::{Dialect, MMA, SIMDGROUP, TILES};
 use crate::gpu::plan::args::device_struct;
-use crate::gpu::plan::{Args, Kernel, Launch, Target, WARP};
+use crate::gpu::plan::{Args, Kernel, Launch, Target};
 use crate::spec::{Matrices, MulMatIdSpec};
 
 /// The columns that the int8 kernels stage at once, and the bytes of as many prepared activations.
@@ -129,7 +129,7 @@ impl Tiles {
         Launch {
             kernel,
             grid: [blocks, 1, 1],
-            threads: 4 * WARP,
+            threads: Target::TILE_THREADS,
             shared_bytes: self.shared_bytes(height) as u32,
             args: Args::new(&args),
             bindings: Vec::new(),
