@@ -48,7 +48,7 @@ jobs:
           status=0
           for unit in target/release/build/candle-moe-ops-*/out/*.metal; do
             echo "$unit"
-            xcrun -sdk macosx metal -fno-fast-math -c "$unit" -o "$RUNNER_TEMP/unit.air" || status=1
+            xcrun -sdk macosx metal -std=metal3.0 -fno-fast-math -c "$unit" -o "$RUNNER_TEMP/unit.air" || status=1
           done
           exit "$status"
       - name: Test NEON and Metal

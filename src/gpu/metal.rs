@@ -4,14 +4,19 @@
 //! dispatches only if their buffers were declared as inputs and outputs that conflict.
 
 use std::collections::HashMap;
+use std::hash::Hash;
 use std::sync::{LazyLock, Mutex, PoisonError};
 
 use candle_core::backend::BackendStorage;
 use candle_core::{DType, Error, MetalDevice, MetalStorage, Result, bail};
 use candle_metal_kernels::metal::{ComputeCommandEncoder, ComputePipeline, Library};
-use objc2_metal::{MTLCompileOptions, MTLComputePipelineState, MTLDevice, MTLSize};
+use objc2::rc::autoreleasepool;
+use objc2_metal::{
+    MTLCompileOptions, MTLComputePipelineState, MTLDevice, MTLGPUFamily, MTLLanguageVersion,
+    MTLSize,
+};
 
-use super::plan::{Binding, Buffer, Launch, Plan, Target, WARP};
+use super::plan::{Binding, Buffer, Kernel, Plan, Target, WARP};
 use crate::spec::Spec;
 
 static SOURCES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/metal.rs"));
@@ -26,21 +31,38 @@ pub(crate) fn run(
     main: &MetalStorage,
     others: &[&MetalStorage],
 ) -> Result<Vec<MetalStorage>> {
-    let device = main.device();
-    let target = Target {
-        max_shared_bytes: device.metal_device().as_ref().maxThreadgroupMemoryLength() as u32,
+    // Metal autoreleases command buffers and encoders, and a Rust thread has no pool that drains.
+    autoreleasepool(|_| execute(op, spec, main, others))
+}
+
+fn target(device: &MetalDevice) -> Result<Target> {
+    let gpu = device.metal_device().as_ref();
+    Target {
+        max_shared_bytes: gpu.maxThreadgroupMemoryLength() as u32,
+        // Earlier families, and the GPUs of virtual machines, do not promise simdgroup matrices.
+        plain: !gpu.supportsFamily(MTLGPUFamily::Apple7),
         ..Target::APPLE
     }
-    .as_asked()?;
-    let plan = Plan::new(op, spec, &target)?;
+    .as_asked()
+}
 
+fn execute(
+    op: &str,
+    spec: &Spec,
+    main: &MetalStorage,
+    others: &[&MetalStorage],
+) -> Result<Vec<MetalStorage>> {
+    let device = main.device();
     // All that can fail comes before the first dispatch, and before the encoder's lock is taken.
-    let pipelines = plan.launches.iter().map(|launch| {
-        pipeline(device, launch)
-            .map_err(|error| error.context(format!("{op}: cannot build {}", launch.kernel.name)))
-    });
+    let plan = Plan::fitted(op, spec, target(device)?, |kernel, _| {
+        Ok(pipeline(op, device, kernel)?.max_total_threads_per_threadgroup() as u32)
+    })?;
+    let pipelines = plan.launches.iter().map(|launch| pipeline(op, device, &launch.kernel));
     let pipelines = pipelines.collect::<Result<Vec<_>>>()?;
-    let allocate = |bytes: usize| device.new_buffer(bytes.max(GRANULE), DType::U8, op);
+    let allocate = |bytes: usize| {
+        let buffer = device.new_buffer(bytes.max(GRANULE), DType::U8, op);
+        buffer.map_err(|error| error.context(format!("{op}: cannot allocate {bytes} bytes")))
+    };
     let outputs = plan.outputs.iter().map(|&(dtype, len)| {
         Ok(MetalStorage::new(allocate(len * dtype.size_in_bytes())?, device.clone(), len, dtype))
     });
@@ -78,6 +100,8 @@ pub(crate) fn run(
         );
         let size = |[width, height, depth]: [usize; 3]| MTLSize { width, height, depth };
         encoder.dispatch_thread_groups(size(launch.grid), size([launch.threads as usize, 1, 1]));
+        // The encoder is shared with candle, whose next kernel would inherit the reservation.
+        encoder.set_threadgroup_memory_length(0, 0);
     }
     Ok(outputs)
 }
@@ -89,50 +113,59 @@ pub(crate) fn run_in_place(
     others: &[&MetalStorage],
 ) -> Result<()> {
     // `Tensor::copy` on Metal makes a second storage of the same buffer, which the spec cannot see.
-    if others.iter().any(|other| std::ptr::eq(other.buffer(), main.buffer())) {
+    if others.iter().any(|other| other.buffer() == main.buffer()) {
         bail!("{op}: cannot write in place: xs shares its storage with another operand")
     }
     run(op, spec, main, others).map(drop)
 }
 
-/// What has been compiled for one GPU, by unit and by unit and kernel.
-#[derive(Default)]
-struct Compiled {
-    libraries: HashMap<&'static str, Library>,
-    pipelines: HashMap<(&'static str, String), ComputePipeline>,
+/// What has been built for each GPU. The lock is free during a build, so that calls whose kernels
+/// are ready do not wait for it. Threads that race may each build the same.
+struct Cache<K, V>(LazyLock<Mutex<HashMap<(u64, K), V>>>);
+
+impl<K: Eq + Hash, V: Clone> Cache<K, V> {
+    const fn new() -> Self {
+        Self(LazyLock::new(Mutex::default))
+    }
+
+    fn get(&self, device: &MetalDevice, key: K, build: impl FnOnce() -> Result<V>) -> Result<V> {
+        let entries = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let key = (device.registry_id(), key);
+        if let Some(built) = entries().get(&key) {
+            return Ok(built.clone());
+        }
+        let built = build()?;
+        Ok(entries().entry(key).or_insert(built).clone())
+    }
 }
 
-fn pipeline(device: &MetalDevice, launch: &Launch) -> Result<ComputePipeline> {
-    static COMPILED: LazyLock<Mutex<HashMap<u64, Compiled>>> = LazyLock::new(Mutex::default);
-    let (unit, source) = super::find_unit(SOURCES, &launch.kernel)?;
-    let mut compiled = COMPILED.lock().unwrap_or_else(PoisonError::into_inner);
-    let Compiled { libraries, pipelines } = compiled.entry(device.registry_id()).or_default();
-    let key = (unit, launch.kernel.name.clone());
-    if !pipelines.contains_key(&key) {
-        if !libraries.contains_key(unit) {
-            let options = MTLCompileOptions::new();
-            // Fast math drops NaN and infinity. The newer `mathMode` needs macOS 15.
-            #[allow(deprecated)]
-            options.setFastMathEnabled(false);
-            libraries.insert(
-                unit,
-                device.new_library_with_source(source, Some(&options)).map_err(Error::wrap)?,
-            );
+fn pipeline(op: &str, device: &MetalDevice, kernel: &Kernel) -> Result<ComputePipeline> {
+    static LIBRARIES: Cache<&str, Library> = Cache::new();
+    static PIPELINES: Cache<(&str, String), ComputePipeline> = Cache::new();
+    let (unit, source) = super::find_unit(SOURCES, kernel)?;
+    let pipeline = PIPELINES.get(device, (unit, kernel.name.clone()), || {
+        let library = LIBRARIES.get(device, unit, || compile(device, source))?;
+        let function = library.get_function(&kernel.name, None).map_err(Error::wrap)?;
+        let pipeline =
+            device.new_compute_pipeline_state_with_function(&function).map_err(Error::wrap)?;
+        let width = pipeline.as_ref().threadExecutionWidth();
+        if width != WARP as usize {
+            bail!("expected a GPU with SIMD-groups of {WARP} threads, got {width}")
         }
-        let function = libraries[unit].get_function(&key.1, None).map_err(Error::wrap)?;
-        pipelines.insert(
-            key.clone(),
-            device.new_compute_pipeline_state_with_function(&function).map_err(Error::wrap)?,
-        );
+        Ok(pipeline)
+    });
+    pipeline.map_err(|error| error.context(format!("{op}: cannot build {}", kernel.name)))
+}
+
+fn compile(device: &MetalDevice, source: &str) -> Result<Library> {
+    if !objc2::available!(macos = 13.0, ios = 16.0, ..) {
+        bail!("expected macOS 13 or iOS 16 or later, for Metal 3.0")
     }
-    let pipeline = &pipelines[&key];
-    let (width, most) =
-        (pipeline.as_ref().threadExecutionWidth(), pipeline.max_total_threads_per_threadgroup());
-    if width != WARP as usize || most < launch.threads as usize {
-        bail!(
-            "expected a GPU with SIMD-groups of {WARP} and threadgroups of {}, got {width} and {most}",
-            launch.threads
-        )
-    }
-    Ok(pipeline.clone())
+    let options = MTLCompileOptions::new();
+    // The default depends on the system and on the program's SDK. Later versions have more keywords.
+    options.setLanguageVersion(MTLLanguageVersion::Version3_0);
+    // Fast math drops NaN and infinity. The newer `mathMode` needs macOS 15.
+    #[allow(deprecated)]
+    options.setFastMathEnabled(false);
+    device.new_library_with_source(source, Some(&options)).map_err(Error::wrap)
 }
