@@ -93,7 +93,8 @@ impl MoeLayer {
     /// [shard](Experts::shard) of them.
     ///
     /// # Errors
-    /// If the shapes or devices disagree, or the router's options do not fit E experts.
+    /// If the shapes or devices disagree, `experts` are fewer than E and are no shard, or the
+    /// router's options do not fit E experts.
     pub fn new(gate: Linear, router: Router, experts: Experts) -> Result<Self> {
         Self::with_latent(gate, router, experts, None)
     }
@@ -115,6 +116,7 @@ impl MoeLayer {
                 experts.ids()
             )
         }
+        experts.check_covers(OP, "the gate's rows", count)?;
         router.check(OP, count, up.stored())?;
         Ok(Self { gate, router, experts, shared: None, norms: None, latent })
     }
@@ -162,6 +164,18 @@ impl MoeLayer {
         Ok(Self { experts: self.experts.adapter(projection, a, b, scale)?, ..self })
     }
 
+    /// Sets [`ExpertWeights::exact_activations`] on the routed experts, and on the shared expert
+    /// and the latent projections that the layer has by now. Gates and adapters are always exact.
+    #[must_use]
+    pub fn exact_activations(self, exact: bool) -> Self {
+        let shared = self.shared.map(|(expert, gate)| (expert.exact_activations(exact), gate));
+        let latent = self.latent.map(|Latent { down, up }| Latent {
+            down: down.exact_activations(exact),
+            up: up.exact_activations(exact),
+        });
+        Self { experts: self.experts.exact_activations(exact), shared, latent, ..self }
+    }
+
     /// Projects `xs` `[.., H]` to F32 logits and routes them.
     ///
     /// # Errors
@@ -177,8 +191,12 @@ impl MoeLayer {
     /// The layer's output for a given `routing` `[.., k]`, shared expert included.
     ///
     /// # Errors
-    /// If a shape, type or device does not fit.
+    /// If a shape, type or device does not fit, or a [`Router`] chose from more than E experts.
     pub fn forward_routed(&self, xs: &Tensor, routing: &Routing) -> Result<Tensor> {
+        let count = self.gate.dims().1;
+        if let Some(choices) = routing.choices().filter(|&choices| choices > count) {
+            bail!("{OP}: expected a routing among {count} experts, got logits for {choices}")
+        }
         let ys = match (&self.norms, &self.latent) {
             (None, None) => return self.mix(xs, routing),
             (None, Some(_)) => self.mix(&self.widened(xs)?, routing)?,

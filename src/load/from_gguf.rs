@@ -8,7 +8,7 @@ use candle_nn::Linear;
 
 use super::family::{Family, Grouping, SharedKind, SharedWidth, Variant};
 use super::gguf::{Gguf, whole_number};
-use super::shard::checked_range;
+use super::shard::{checked_range, placed};
 use super::within;
 use crate::layer::{Latent, MoeLayer};
 use crate::ops::experts::Experts;
@@ -156,7 +156,7 @@ impl<'a> Block<'a> {
         let router = self.router(count)?;
         let latent = self.latent(hidden)?;
         let inner = latent.as_ref().map_or(hidden, |latent| latent.down.dims().1);
-        let mut experts = self.experts("exps", inner)?.first_id(self.held.start.try_into()?);
+        let mut experts = placed(self.experts("exps", inner)?, &self.held, count)?;
         if variant == Variant::Llama4 {
             experts = experts.weigh_input();
         }

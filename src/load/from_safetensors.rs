@@ -9,7 +9,7 @@ use candle_nn::{Init, Linear, VarBuilder};
 use super::checkpoint::{Checkpoint, Part, RANDOM};
 use super::config::{Model, MoeConfig};
 use super::family::{SharedKind, Stacking, Variant};
-use super::shard::{Files, checked_range};
+use super::shard::{Files, checked_range, placed};
 use super::within;
 use crate::layer::{Latent, MoeLayer};
 use crate::ops::experts::Experts;
@@ -101,7 +101,7 @@ impl Block<'_> {
         if variant == Variant::Gemma4 {
             down = down.scale(&stacks.f32("router.per_expert_scale", &[held.len()], ONES)?)?;
         }
-        let mut experts = self.experts(inputs, down)?.first_id(held.start.try_into()?);
+        let mut experts = placed(self.experts(inputs, down)?, held, self.count)?;
         if variant == Variant::Llama4 {
             experts = experts.weigh_input();
         }

@@ -7,12 +7,19 @@ use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use candle_nn::var_builder::{Shard, ShardedVarBuilder, SimpleBackend};
 use candle_nn::{Init, VarBuilder};
 
+use crate::ops::experts::Experts;
+
 /// The ids of `len` experts from `first` on, in a layer of `count`.
 pub(super) fn checked_range(first: usize, len: usize, count: usize) -> Result<Range<usize>> {
     match first.checked_add(len) {
         Some(end) if len > 0 && end <= count => Ok(first..end),
         _ => bail!("expected a range of 1 or more within {count} experts, got {len} from {first}"),
     }
+}
+
+/// `experts` with the ids `held`: a shard, unless they are all of a layer's `count`.
+pub(super) fn placed(experts: Experts, held: &Range<usize>, count: usize) -> Result<Experts> {
+    Ok(if held.len() == count { experts } else { experts.first_id(held.start.try_into()?) })
 }
 
 /// Safetensors files as a plain `VarBuilder`'s backend, which by itself reads only whole tensors.

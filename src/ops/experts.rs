@@ -52,6 +52,8 @@ pub struct Experts {
     down: ExpertWeights,
     activation: Activation,
     first_id: u32,
+    /// Other experts may hold the ids that these lack.
+    is_shard: bool,
     weigh_input: bool,
 }
 
@@ -108,14 +110,30 @@ impl Experts {
             )
         }
         check_device("Experts", "down", down.stored(), up.stored())?;
-        let activation = Activation::default();
-        Ok(Self { gate: None, up, fused: None, down, activation, first_id: 0, weigh_input: false })
+        Ok(Self {
+            gate: None,
+            up,
+            fused: None,
+            down,
+            activation: Activation::default(),
+            first_id: 0,
+            is_shard: false,
+            weigh_input: false,
+        })
     }
 
     /// Replaces the default, SiLU.
     #[must_use]
     pub fn activation(self, activation: Activation) -> Self {
         Self { activation, ..self }
+    }
+
+    /// Sets [`ExpertWeights::exact_activations`] on gate, up and down. Adapters are always exact.
+    #[must_use]
+    pub fn exact_activations(self, exact: bool) -> Self {
+        let set = |weights: ExpertWeights| weights.exact_activations(exact);
+        let (gate, fused) = (self.gate.map(set), self.fused.map(set));
+        Self { gate, up: set(self.up), fused, down: set(self.down), ..self }
     }
 
     /// The weights of one projection; `None` for the gate of ungated experts.
@@ -165,10 +183,10 @@ impl Experts {
         }
     }
 
-    /// Gives the first of these experts the id `id`, for a shard that was loaded on its own.
+    /// Makes these experts a [shard](Self::shard) whose first has the id `id`, which may be 0.
     #[must_use]
     pub fn first_id(self, id: u32) -> Self {
-        Self { first_id: id, ..self }
+        Self { first_id: id, is_shard: true, ..self }
     }
 
     /// The same experts on `device`.
@@ -184,8 +202,12 @@ impl Experts {
     /// Gradients reach `xs`, the routing's weights, and all that [`mul_mat_id`](crate::mul_mat_id)'s do.
     ///
     /// # Errors
-    /// If a shape, type, device or activation parameter does not fit.
+    /// If a shape, type, device or activation parameter does not fit, or a [`Router`](crate::Router)
+    /// chose from more experts than these and they are no [shard](Self::shard).
     pub fn forward(&self, xs: &Tensor, routing: &Routing) -> Result<Tensor> {
+        if let Some(count) = routing.choices() {
+            self.check_covers(OP, "the routing's logits", count)?;
+        }
         self.forward_with(xs, routing, None)
     }
 
@@ -298,6 +320,18 @@ impl Experts {
     pub(crate) fn ids(&self) -> std::ops::Range<usize> {
         let first = self.first_id as usize;
         first..first.saturating_add(self.up.dims().0)
+    }
+
+    /// Refuses a choice among `count` ids, of which some would give zeros that no shard makes up.
+    pub(crate) fn check_covers(&self, op: &str, chooser: &str, count: usize) -> Result<()> {
+        let held = self.up.dims().0;
+        if held < count && !self.is_shard {
+            bail!(
+                "{op}: expected {count} experts for {chooser}, got {held}; \
+                 if they are a shard, say so with Experts::first_id or Experts::shard"
+            )
+        }
+        Ok(())
     }
 
     pub(crate) fn up(&self) -> &ExpertWeights {

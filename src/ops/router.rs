@@ -142,4 +142,9 @@ impl Routing {
     pub fn logits(&self) -> Option<&Tensor> {
         self.logits.as_ref()
     }
+
+    /// How many experts the router chose from, if that is known.
+    pub(crate) fn choices(&self) -> Option<usize> {
+        self.logits.as_ref()?.dims().last().copied()
+    }
 }

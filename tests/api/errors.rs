@@ -292,6 +292,27 @@ fn layer_shapes_and_options() -> Result<()> {
 }
 
 #[test]
+fn too_few_experts_must_be_a_shard() -> Result<()> {
+    let new = |experts| MoeLayer::new(linear(&[16, 6]), Router::top_k(2), experts);
+    let (xs, wide) = (zeros(&[3, 6]), Router::top_k(2).route(&zeros(&[3, 16]))?);
+    let cut = Experts::ungated(weights(16, 5, 6).narrow(0, 8)?, weights(16, 6, 5).narrow(0, 8)?)?;
+    for few in [experts(8), cut] {
+        refused(few.forward(&xs, &wide), &["Experts", "16 experts", "logits", "got 8", "shard"]);
+        refused(new(few), &["MoeLayer", "16 experts", "gate", "got 8", "first_id"]);
+    }
+    for shard in [experts(8).first_id(0), experts(8).first_id(8), experts(16).shard(0, 8)?] {
+        let shard = shard.to_device(CPU)?.exact_activations(true);
+        shard.forward(&xs, &wide)?;
+        new(shard)?.forward(&xs)?;
+    }
+    let half = MoeLayer::new(linear(&[4, 6]), Router::top_k(2), experts(2).first_id(0))?;
+    for layer in [layer(), half] {
+        refused(layer.forward_routed(&xs, &wide), &["MoeLayer", "among 4", "logits for 16"]);
+    }
+    Ok(())
+}
+
+#[test]
 fn sizes_that_overflow_or_cannot_be_allocated() {
     const BIG: usize = 1 << 28;
     let from_bytes = |dims| ExpertWeights::from_bytes(&[], Format::Q8_0, dims, CPU);

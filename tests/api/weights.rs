@@ -1,7 +1,8 @@
 //! What `ExpertWeights` shares, copies and keeps.
 
-use candle_core::{DType, Result, Tensor};
-use candle_moe_ops::{ExpertWeights, Format, mul_mat_id};
+use candle_core::{DType, Module, Result, Tensor, Var};
+use candle_moe_ops::{ExpertWeights, Experts, Format, MoeLayer, Projection, Router, mul_mat_id};
+use candle_nn::Linear;
 
 use crate::formats::{FORMATS, stored_bytes};
 use crate::support::{CPU, bits, floats, normal, random_weights};
@@ -68,5 +69,36 @@ fn scale_and_bias_change_products_but_not_the_matrices() -> Result<()> {
     assert_eq!(row_sums(&plain)?, [3., 3.]);
     assert_eq!(changed.to_bytes()?, plain.to_bytes()?);
     assert_eq!(floats(&changed.dequantize()?)?, [1.; 6]);
+    Ok(())
+}
+
+#[test]
+fn exact_activations_reach_every_expert_and_no_gate_or_adapter() -> Result<()> {
+    let xs = normal(1, &[5, 64])?;
+    let half = |seed, dims: &[usize]| (normal(seed, dims)? / 8.0)?.to_dtype(DType::BF16);
+    let layer = |exact: bool, is_trained: bool| {
+        let experts = |count: usize| {
+            let gate_up = match is_trained {
+                true => ExpertWeights::from_tensor(
+                    &Var::from_tensor(&half(2, &[count, 64, 64])?)?.into_inner(),
+                )?,
+                false => random_weights(2, Format::Q8_0, (count, 64, 64))?,
+            };
+            let down = random_weights(3, Format::Q8_0, (count, 64, 32))?;
+            Experts::from_fused(gate_up.exact_activations(exact), down.exact_activations(exact))
+        };
+        let gate = |rows| Result::Ok(Linear::new(half(4, &[rows, 64])?, None));
+        MoeLayer::new(gate(4)?, Router::top_k(2), experts(4)?)?
+            .shared(experts(1)?, Some(gate(1)?))?
+            .adapter(Projection::Down, &half(5, &[4, 8, 32])?, &half(6, &[4, 64, 8])?, 1.0)
+    };
+    for is_trained in [false, true] {
+        let built = |exact| bits(&layer(exact, is_trained)?.forward(&xs)?);
+        assert_ne!(built(true)?, built(false)?);
+        for exact in [false, true] {
+            let switched = layer(!exact, is_trained)?.exact_activations(exact);
+            assert_eq!(bits(&switched.forward(&xs)?)?, built(exact)?);
+        }
+    }
     Ok(())
 }

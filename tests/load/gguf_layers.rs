@@ -175,3 +175,31 @@ fn a_tensor_of_the_wrong_shape_is_named() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn exact_activations_reach_routed_shared_and_latent_weights() -> Result<()> {
+    let mut rounded = File::default();
+    rounded.set("general.architecture", Value::String("nemotron_h_moe".into()));
+    rounded.set("nemotron_h_moe.expert_used_count", Value::U32(2));
+    rounded.put("blk.1.ffn_gate_inp.weight", &random(0, &[4, 64])?)?;
+    rounded.put("blk.1.exp_probs_b.bias", &random(1, &[4])?)?;
+    let mut floats = rounded.clone();
+    for (seed, (stem, dims)) in (2..).zip([
+        ("latent_down", [1, 32, 64]),
+        ("latent_up", [1, 64, 32]),
+        ("up_exps", [4, 32, 32]),
+        ("down_exps", [4, 32, 32]),
+        ("up_shexp", [1, 32, 64]),
+        ("down_shexp", [1, 64, 32]),
+    ]) {
+        let name = format!("blk.1.ffn_{stem}.weight");
+        let weights = ExpertWeights::quantize(&(random(seed, &dims)? / 4.0)?, Format::Q8_0)?;
+        rounded.put_bytes(&name, &dims, 8, weights.to_bytes()?);
+        floats.put(&name, &weights.dequantize()?)?;
+    }
+    let (layer, xs) = (rounded.layer()?, random(9, &[3, 64])?);
+    let (expected, exact) = (floats.layer()?.forward(&xs)?, layer.clone().exact_activations(true));
+    assert!(nmse(&layer.forward(&xs)?, &expected)? > 1e3 * EXACT);
+    assert_close(&exact.forward(&xs)?, &expected, EXACT)?;
+    assert_close(&exact.exact_activations(false).forward(&xs)?, &layer.forward(&xs)?, 0.0)
+}

@@ -210,3 +210,16 @@ fn a_shard_never_holds_the_other_experts() -> Result<()> {
     check(&|| MoeLayer::load_shard(&config, stacked.clone(), 9, 4))?;
     check(&|| MoeLayer::from_gguf_shard(&file, LAYER, 9, 4, CPU))
 }
+
+#[test]
+fn the_experts_of_a_whole_layer_are_no_shard() -> Result<()> {
+    let fixture = Fixture::open("mixtral")?;
+    let file = Gguf::open(fixture.folder.join("model.gguf"))?;
+    let xs = fixture.xs().flatten_to(fixture.xs().rank() - 2)?;
+    let wide = candle_moe_ops::Router::top_k(2).route(&random(0, &[xs.dim(0)?, 7])?)?;
+    for whole in [fixture.load()?, MoeLayer::from_gguf(&file, LAYER, CPU)?] {
+        assert_refused(whole.experts().forward(&xs, &wide), &["7 experts", "got 6"]);
+    }
+    MoeLayer::from_gguf_shard(&file, LAYER, 0, 3, CPU)?.experts().forward(&xs, &wide)?;
+    Ok(())
+}
