@@ -55,7 +55,7 @@ impl InputNorms {
             return Ok(xs.clone());
         }
         let root = (xs.sqr()?.mean_keepdim(D::Minus1)? + self.eps)?.sqrt()?;
-        // A variable keeps its own type, which a cast at load time would copy.
+        // The weight may share a variable's storage, so a cast at load time would go stale.
         xs.broadcast_div(&root)?.broadcast_mul(&weight.to_dtype(DType::F32)?)
     }
 }

@@ -51,7 +51,8 @@ pub(super) unsafe fn run<S: Simd>(
         };
 
         let (groups, largest) = (&grouping.groups, grouping.largest());
-        let rows = matmul::rows_per_job(n, groups.len(), JOB_OUTPUTS / largest.max(1));
+        let rows =
+            matmul::rows_per_job_of(&spec.weights, groups.len(), JOB_OUTPUTS / largest.max(1));
         let pieces = n.div_ceil(rows);
         let slice_of =
             |job: usize| weights.slice(groups[job / pieces].expert, job % pieces * rows, rows);

@@ -12,6 +12,7 @@ use super::family::{SharedKind, Stacking, Variant};
 use super::shard::{Files, checked_range, placed};
 use super::within;
 use crate::layer::{Latent, MoeLayer};
+use crate::ops::copy;
 use crate::ops::experts::Experts;
 use crate::ops::router::Router;
 use crate::ops::weights::ExpertWeights;
@@ -27,12 +28,13 @@ impl MoeLayer {
     /// transformers reads or writes.
     ///
     /// Experts take `vb`'s type unless [`MoeConfig::quantize`] chose a format; gpt-oss's MXFP4
-    /// stays MXFP4. Routers and biases are F32. Granite's `shared_mlp`, which lies beside the
+    /// stays MXFP4. Routers and biases are never rounded. Granite's `shared_mlp`, which lies beside the
     /// block, is included. For Gemma 4, `vb` points at the decoder layer; the result takes the
     /// residual, and leaves the parallel MLP and the output norms to the caller.
     ///
     /// Over a `VarMap`, the layer shares the stacked variables, makes those that are absent, and
-    /// sees each optimiser step.
+    /// sees each optimiser step. It shares the stacked tensors of `VarBuilder::from_tensors` too, if
+    /// they have `vb`'s type and device.
     ///
     /// # Errors
     /// If a tensor is missing or has a wrong shape, the router's options do not fit, the chosen
@@ -99,7 +101,7 @@ impl Block<'_> {
         let (gate, router) = (self.gate()?, self.router(top_k)?);
         let (inputs, mut down) = self.routed()?;
         if variant == Variant::Gemma4 {
-            down = down.scale(&stacks.f32("router.per_expert_scale", &[held.len()], ONES)?)?;
+            down = down.scale(&stacks.small("router.per_expert_scale", &[held.len()], ONES)?)?;
         }
         let mut experts = placed(self.experts(inputs, down)?, held, self.count)?;
         if variant == Variant::Llama4 {
@@ -116,8 +118,8 @@ impl Block<'_> {
         let mut layer = MoeLayer::with_latent(gate, router, experts, latent.transpose()?)?;
         if variant == Variant::Gemma4 {
             layer = layer.input_norms(
-                tensors.f32("router.scale", &[hidden], ONES)?,
-                tensors.f32("pre_feedforward_layernorm_2.weight", &[hidden], ONES)?,
+                tensors.small("router.scale", &[hidden], ONES)?,
+                tensors.small("pre_feedforward_layernorm_2.weight", &[hidden], ONES)?,
                 model.norm_eps,
             )?;
         }
@@ -129,9 +131,9 @@ impl Block<'_> {
         let found = names.iter().find(|name| self.tensors.has(&format!("{name}.weight")));
         let name = found.unwrap_or(&names[0]);
         let dims = [self.count, self.model.hidden];
-        let weight = self.tensors.f32(&format!("{name}.weight"), &dims, RANDOM)?;
+        let weight = self.tensors.small(&format!("{name}.weight"), &dims, RANDOM)?;
         let bias = (self.model.family.variant == Variant::GptOss)
-            .then(|| self.tensors.f32(&format!("{name}.bias"), &[self.count], ZEROS));
+            .then(|| self.tensors.small(&format!("{name}.bias"), &[self.count], ZEROS));
         Ok(Linear::new(weight, bias.transpose()?))
     }
 
@@ -154,8 +156,8 @@ impl Block<'_> {
         let names = self.model.family.selection_bias;
         let name = names.iter().find(|name| self.tensors.has(name)).unwrap_or(&names[0]);
         match self.tensors.has_shape(name, &[1, self.count]) {
-            true => self.tensors.f32(name, &[1, self.count], ZEROS)?.squeeze(0),
-            false => self.tensors.f32(name, &[self.count], ZEROS),
+            true => self.tensors.small(name, &[1, self.count], ZEROS)?.squeeze(0),
+            false => self.tensors.small(name, &[self.count], ZEROS),
         }
     }
 
@@ -167,7 +169,10 @@ impl Block<'_> {
     fn experts(&self, inputs: Vec<ExpertWeights>, down: ExpertWeights) -> Result<Experts> {
         let experts = match &inputs[..] {
             [gate, up] => Experts::new(gate.clone(), up.clone(), down)?,
-            [both] if self.is_gated() => Experts::from_fused(both.clone(), down)?,
+            [both] if self.is_gated() => {
+                let is_interleaved = self.model.family.stacking == Stacking::Interleaved;
+                Experts::split(both.clone(), is_interleaved, down)?
+            }
             up => Experts::ungated(up[0].clone(), down)?,
         };
         Ok(experts.activation(self.model.activation))
@@ -241,8 +246,17 @@ impl Block<'_> {
             true => tensors.mxfp4(name, (count, n, k), parts.len())?,
             false => tensors.stacked(name, &[count, n, k], transposed, parts)?,
         };
-        let bias = tensors.f32(&format!("{name}_bias"), &[count, n], ZEROS)?;
-        weights.into_iter().zip(parts).map(|(each, part)| each.bias(&part.of(&bias, 1)?)).collect()
+        let name = format!("{name}_bias");
+        let bias = tensors.small(&name, &[count, n], ZEROS)?;
+        if let [whole] = &weights[..] {
+            return Ok(vec![whole.clone().bias(&bias)?]);
+        }
+        let is_shared = tensors.holds(&name, &[count, n], &bias);
+        let biased = |(each, part): (ExpertWeights, &Part)| {
+            let view = part.of(&bias, 1)?;
+            each.bias(&if is_shared { view } else { copy::contiguous(&view)? })
+        };
+        weights.into_iter().zip(parts).map(biased).collect()
     }
 
     fn add_shared(&self, layer: MoeLayer) -> Result<MoeLayer> {
@@ -267,7 +281,7 @@ impl Block<'_> {
             (inputs.collect::<Result<_>>()?, tensors.linear(&name("down_proj"), hidden, width)?)
         };
         let gate = (shared.kind == SharedKind::Gated)
-            .then(|| tensors.f32("shared_expert_gate.weight", &[1, hidden], RANDOM));
+            .then(|| tensors.small("shared_expert_gate.weight", &[1, hidden], RANDOM));
         let gate = gate.transpose()?.map(|weight| Linear::new(weight, None));
         layer.shared(self.experts(inputs, down)?, gate)
     }

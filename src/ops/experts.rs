@@ -13,8 +13,8 @@ use crate::spec::{
 
 const OP: &str = "Experts";
 
-/// Adapters run step by step, and each step's result has a row for every slot. Unless a backward
-/// pass needs them all, this many tokens go at a time.
+/// Adapters and transposed weights run step by step, and each step's result has a row for every
+/// slot. Unless a backward pass needs them all, this many tokens go at a time.
 const STEPWISE_TOKENS: usize = 1024;
 
 /// One of an expert's three matrices.
@@ -46,9 +46,12 @@ pub enum Projection {
 pub struct Experts {
     gate: Option<ExpertWeights>,
     up: ExpertWeights,
-    /// Gate and up as they were given, if that is one tensor that is being trained. candle would
-    /// pad the gradient of each half to the size of the whole.
+    /// Gate and up as they were given, if that is one tensor that is being trained or is
+    /// transposed. candle would pad the gradient of each half to the size of the whole, and each
+    /// half of a transposed tensor is read in shorter pieces.
     fused: Option<ExpertWeights>,
+    /// The rows of `fused` belong to gate and up in turn.
+    is_interleaved: bool,
     down: ExpertWeights,
     activation: Activation,
     first_id: u32,
@@ -82,6 +85,15 @@ impl Experts {
     /// # Errors
     /// If the shapes or devices disagree.
     pub fn from_fused(gate_up: ExpertWeights, down: ExpertWeights) -> Result<Self> {
+        Self::split(gate_up, false, down)
+    }
+
+    /// [`from_fused`](Self::from_fused), or the same for dense rows that are gate's and up's in turn.
+    pub(crate) fn split(
+        gate_up: ExpertWeights,
+        is_interleaved: bool,
+        down: ExpertWeights,
+    ) -> Result<Self> {
         let (experts, hidden, width) = down.dims();
         if gate_up.dims() != (experts, 2 * width, hidden) {
             bail!(
@@ -91,8 +103,13 @@ impl Experts {
                 gate_up.dims()
             )
         }
-        let halves = Self::new(gate_up.rows(0, width)?, gate_up.rows(width, width)?, down)?;
-        Ok(Self { fused: gate_up.stored().track_op().then_some(gate_up), ..halves })
+        let half = |index: usize| match is_interleaved {
+            true => gate_up.alternate_rows(index),
+            false => gate_up.rows(index * width, width),
+        };
+        let halves = Self::new(half(0)?, half(1)?, down)?;
+        let stays_whole = gate_up.stored().track_op() || gate_up.step() != 1;
+        Ok(Self { fused: stays_whole.then_some(gate_up), is_interleaved, ..halves })
     }
 
     /// Experts that compute `down(activation(up(x)))`, from `up` `[E, F, H]` and `down` `[E, H, F]`.
@@ -114,6 +131,7 @@ impl Experts {
             gate: None,
             up,
             fused: None,
+            is_interleaved: false,
             down,
             activation: Activation::default(),
             first_id: 0,
@@ -225,7 +243,8 @@ impl Experts {
         if inputs.chain(tensors).any(Tensor::track_op) {
             return self.stepwise(xs, routing, shared);
         }
-        if !weights.into_iter().all(ExpertWeights::is_fusable) {
+        // The fused passes take a few rows at a time, which transposed weights serve slowly.
+        if !weights.into_iter().all(|weights| weights.is_fusable() && weights.step() == 1) {
             return self.stepwise_in_chunks(xs, routing, shared);
         }
 
@@ -303,6 +322,7 @@ impl Experts {
         Ok(Pass {
             slots,
             first,
+            is_interleaved: self.is_interleaved && self.fused.is_some(),
             down: self.down.clone(),
             activation,
             xs: xs.clone(),
@@ -345,7 +365,7 @@ impl Experts {
     fn map(&self, change: impl Fn(&ExpertWeights) -> Result<ExpertWeights>) -> Result<Self> {
         if let Some(both) = &self.fused {
             let Self { gate, up, fused, down, .. } =
-                Self::from_fused(change(both)?, change(&self.down)?)?;
+                Self::split(change(both)?, self.is_interleaved, change(&self.down)?)?;
             return Ok(Self { gate, up, fused, down, ..*self });
         }
         let gate = self.gate.as_ref().map(&change).transpose()?;

@@ -8,4 +8,5 @@ pub(crate) mod losses;
 pub(crate) mod mul_mat_id;
 pub(crate) mod router;
 pub(crate) mod softmax;
+pub(crate) mod view;
 pub(crate) mod weights;

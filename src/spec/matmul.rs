@@ -19,11 +19,12 @@ pub(crate) struct Matrices {
     pub offset: usize,
     pub expert_stride: usize,
     /// From one dense row to the next, or from one panel of 16 quantised rows to the next.
-    /// Entries of a dense row are adjacent.
     pub row_stride: usize,
-    /// F32: one row of `experts` adjacent entries.
+    /// From one entry of a dense row to the next; 1 if quantised.
+    pub step: usize,
+    /// Of any float type: one row of `experts` entries.
     pub scale: Option<Rows>,
-    /// F32: `experts` rows of `n` adjacent entries.
+    /// Of any float type: `experts` rows of `n` entries.
     pub bias: Option<Rows>,
     /// Activations must not be rounded.
     pub exact: bool,

@@ -57,6 +57,10 @@ fn storage_key(tensor: &Tensor) -> usize {
     std::ptr::from_ref(&*tensor.storage_and_layout().0).addr()
 }
 
+pub(crate) fn share_storage(a: &Tensor, b: &Tensor) -> bool {
+    storage_key(a) == storage_key(b)
+}
+
 impl Operands {
     pub fn new(op: &'static str, main: &Tensor) -> Self {
         Self { op, tensors: vec![(storage_key(main), main.detach())] }

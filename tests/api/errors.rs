@@ -345,13 +345,14 @@ fn sizes_that_overflow_or_cannot_be_allocated() {
     refused(layer().forward(&vast(&[1 << 30, 1 << 30, 6], F32)), &["MoeLayer", "overflows"]);
     refused(layer().forward(&vast(&[BIG, BIG, 6], F32)), &["out of memory"]);
     refused(
-        ExpertWeights::from_tensor(&vast(&[1 << 18, 1 << 18, 1 << 18], F32)),
+        ExpertWeights::from_tensor(&vast(&[1 << 18, 1 << 18, 1 << 18], F32)).unwrap().to_bytes(),
         &["out of memory"],
     );
     let rows = zeros(&[1, 1, 4]).to_dtype(BF16).and_then(|row| row.broadcast_as((BIG, BIG, 4)));
     let rows = ExpertWeights::from_tensor(&rows.unwrap()).unwrap();
     refused(rows.dequantize(), &["out of memory"]);
-    refused(rows.bias(&vast(&[BIG, BIG], F32)), &["out of memory"]);
+    let (rows, ids) = (rows.bias(&vast(&[BIG, BIG], F32)).unwrap(), vast(&[BIG, 1], U32));
+    refused(mul_mat_id(&rows, &vast(&[BIG, 4], F32), &ids), &["out of memory"]);
     for slots in [1 << 50, 1 << 59] {
         let routing = Routing::new(vast(&[1, slots], F32), vast(&[1, slots], U32)).unwrap();
         refused(layer().forward_routed(&zeros(&[1, 6]), &routing), &["out of memory"]);

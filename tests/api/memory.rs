@@ -2,8 +2,11 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use candle_core::{DType, Result, Tensor, Var};
-use candle_moe_ops::{ExpertWeights, Experts, Format, Router, Softmax, mul_mat_id};
+use candle_core::{DType, Module, Result, Tensor, Var};
+use candle_moe_ops::{
+    ExpertWeights, Experts, Format, MoeConfig, MoeLayer, Router, Softmax, mul_mat_id,
+};
+use candle_nn::{VarBuilder, VarMap};
 
 use crate::formats::{FORMATS, stored_bytes};
 use crate::heap::{LARGEST, measure};
@@ -93,6 +96,27 @@ fn clones_shards_and_fused_halves_share_their_weights() {
                 Result::Ok((experts.shard(1, 2)?, experts.to_device(CPU)?, gate_up.narrow(1, 3)?))
             })?;
             assert!(peak < 16 << 10, "{format}: {peak} bytes");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_layer_over_transposed_variables_copies_none() {
+    const STACK: usize = 256 * 128 * 64 * size_of::<f32>();
+    alone(|| {
+        for family in ["gpt_oss", "llama4"] {
+            let config = MoeConfig::from_json(&format!(
+                r#"{{"model_type": "{family}", "num_hidden_layers": 1, "hidden_size": 128,
+                "intermediate_size": 64, "num_local_experts": 256, "num_experts_per_tok": 2}}"#
+            ))?;
+            let (map, xs) = (VarMap::new(), normal(1, &[1, 128])?);
+            let layer = MoeLayer::load(&config, VarBuilder::from_varmap(&map, DType::F32, CPU))?;
+            let (ys, _, peak) = measure(|| layer.forward(&xs))?;
+            assert!(peak < STACK / 128, "{family}: a token took {peak} bytes");
+            // Gate, up and down each have a gradient of a stack's size.
+            let peak = measure(|| candle_moe_ops::backward(&ys))?.2;
+            assert!(peak < 3 * STACK + STACK / 4, "{family}: its gradients took {peak} bytes");
         }
         Ok(())
     });

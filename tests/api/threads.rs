@@ -35,6 +35,11 @@ fn results(layers: &[MoeLayer], seed: u64) -> Result<Vec<Tensor>> {
         weights.dequantize()?,
         mul_mat_id(&weights, &xs, routing.ids())?,
         mul_mat_id(&weights.exact_activations(true), &xs, routing.ids())?,
+        mul_mat_id(
+            &ExpertWeights::from_tensor(&normal(seed, &[4, 256, 170])?.t()?)?,
+            &xs,
+            routing.ids(),
+        )?,
         layers[0].experts().forward(&xs, &routing)?,
         layers[2].clone().adapter(Projection::Up, &a, &b, 0.1)?.forward(&xs)?,
     ];

@@ -14,7 +14,7 @@ fn row_sums(weights: &ExpertWeights) -> Result<Vec<f32>> {
 }
 
 #[test]
-fn from_tensor_shares_storage_when_k_has_stride_1() -> Result<()> {
+fn from_tensor_shares_storage_in_any_layout() -> Result<()> {
     for (dtype, format) in
         [(DType::F32, Format::F32), (DType::F16, Format::F16), (DType::BF16, Format::BF16)]
     {
@@ -22,7 +22,7 @@ fn from_tensor_shares_storage_when_k_has_stride_1() -> Result<()> {
         let whole = ExpertWeights::from_tensor(&storage)?;
         assert_eq!((whole.format(), whole.dims()), (format, (2, 3, 4)));
         let cut = ExpertWeights::from_tensor(&storage.narrow(1, 1, 2)?.narrow(2, 1, 3)?)?;
-        let (derived, copied) = (
+        let (derived, transposed) = (
             whole.clone().narrow(1, 1)?.to_device(CPU)?,
             ExpertWeights::from_tensor(&storage.t()?)?,
         );
@@ -31,7 +31,7 @@ fn from_tensor_shares_storage_when_k_has_stride_1() -> Result<()> {
         assert_eq!(row_sums(&whole)?, [4.; 3]);
         assert_eq!(row_sums(&cut)?, [3.; 2]);
         assert_eq!(row_sums(&derived)?, [4.; 3]);
-        assert_eq!(row_sums(&copied)?, [0.; 4], "a transposed tensor is copied once");
+        assert_eq!(row_sums(&transposed)?, [3.; 4]);
     }
     Ok(())
 }
@@ -99,6 +99,26 @@ fn exact_activations_reach_every_expert_and_no_gate_or_adapter() -> Result<()> {
             let switched = layer(!exact, is_trained)?.exact_activations(exact);
             assert_eq!(bits(&switched.forward(&xs)?)?, built(exact)?);
         }
+    }
+    Ok(())
+}
+
+#[test]
+fn scales_biases_and_adapters_see_steps_through_detached_views() -> Result<()> {
+    for dtype in [DType::F32, DType::F16, DType::BF16, DType::F64] {
+        let half = if dtype == DType::F64 { DType::BF16 } else { dtype };
+        let (scale, bias) = (Var::zeros((2, 2), dtype, CPU)?, Var::zeros((3, 2), dtype, CPU)?);
+        let (a, b) = (Var::zeros((2, 4, 2), half, CPU)?, Var::zeros((2, 2, 3), half, CPU)?);
+        let view = |variable: &Var| variable.as_detached_tensor().t();
+        let weights = ExpertWeights::from_tensor(&Tensor::ones((2, 3, 4), DType::F32, CPU)?)?
+            .scale(&view(&scale)?.narrow(0, 0, 1)?.squeeze(0)?)?
+            .bias(&view(&bias)?)?
+            .adapter(&view(&a)?, &view(&b)?, 2.0)?
+            .to_device(CPU)?;
+        for variable in [&scale, &bias, &a, &b] {
+            variable.set(&variable.ones_like()?)?;
+        }
+        assert_eq!(row_sums(&weights)?, [4. + 1. + 16.; 3], "{dtype:?}");
     }
     Ok(())
 }

@@ -8,6 +8,7 @@ use anyhow::Result;
 use candle_core::quantized::gguf_file::Value;
 use candle_core::{DType, Module, Tensor, safetensors};
 use candle_moe_ops::{Format, Gguf, MoeConfig, MoeLayer};
+use candle_nn::VarBuilder;
 use candle_nn::var_builder::{ShardedSafeTensors, ShardedVarBuilder};
 use serde_json::json;
 
@@ -50,11 +51,14 @@ fn shards_of_every_family_and_layout_sum_to_the_layer() -> Result<()> {
         let fixture = fixture?;
         let (config, xs) = (fixture.config()?.layer(LAYER).unwrap(), fixture.xs());
         let count = config.expert_count()?;
+        let bytes = std::fs::read(fixture.folder.join("saved.safetensors"))?;
+        let all =
+            VarBuilder::from_buffered_safetensors(bytes, DType::F32, CPU)?.pp(&fixture.prefix);
         for (file, prefix) in fixture.case["prefixes"].as_object().unwrap() {
             let (path, prefix) = (fixture.folder.join(file), prefix.as_str().unwrap());
             let vb = mapped(&path)?.pp(prefix);
             for config in [config.clone(), config.clone().quantize(Format::F32)] {
-                let whole = MoeLayer::load(&config, fixture.vb(DType::F32))?;
+                let whole = MoeLayer::load(&config, all.clone())?;
                 check_sum(&whole, xs, count, |first, len| {
                     MoeLayer::load_shard(&config, vb.clone(), first, len)
                 })?;

@@ -1,8 +1,8 @@
 //! `MoeLayer::load` over a `VarMap`.
 
 use anyhow::Result;
-use candle_core::{DType, Module, Var, safetensors};
-use candle_moe_ops::{Format, MoeConfig, MoeLayer};
+use candle_core::{D, DType, Module, Tensor, Var, safetensors};
+use candle_moe_ops::{Format, MoeConfig, MoeLayer, Projection};
 use candle_nn::{AdamW, Optimizer, VarBuilder, VarMap};
 
 use crate::fixture::*;
@@ -102,19 +102,83 @@ fn a_fresh_map_loads_a_stacked_checkpoint_afterwards() -> Result<()> {
 
 #[test]
 fn a_map_of_tensors_shares_its_variables_whatever_their_type() -> Result<()> {
-    for name in ["granitemoeshared", "gpt_oss", "gemma4"] {
-        for dtype in [DType::BF16, DType::F32] {
+    /// A variable's storage, as a map may hold it.
+    type Held = fn(&Var) -> candle_core::Result<Tensor>;
+    let (whole, detached): (Held, Held) =
+        (|v| Ok(v.as_tensor().clone()), |v| Ok(v.as_detached_tensor()));
+    let view: Held = |v| v.unsqueeze(0)?.squeeze(0);
+    for name in ["granitemoeshared", "gpt_oss", "llama4", "gemma4", "qwen3_vl_moe"] {
+        for (held, stored, asked) in [
+            (whole, DType::BF16, DType::BF16),
+            (whole, DType::BF16, DType::F32),
+            (view, DType::F16, DType::F32),
+            (detached, DType::BF16, DType::BF16),
+            (detached, DType::F32, DType::F32),
+        ] {
             let (mut fixture, mut steps) = (Fixture::open(name)?, Vec::new());
             for tensor in fixture.tensors.values_mut() {
-                let variable = Var::zeros(tensor.shape(), DType::BF16, CPU)?;
-                steps.push((variable.clone(), tensor.to_dtype(DType::BF16)?));
-                *tensor = variable.into_inner();
+                let variable = Var::zeros(tensor.shape(), stored, CPU)?;
+                steps.push((variable.clone(), tensor.to_dtype(stored)?));
+                *tensor = held(&variable)?;
             }
             let config = fixture.config()?.layer(LAYER).unwrap();
-            let early = MoeLayer::load(&config, fixture.vb(dtype))?;
+            let early = MoeLayer::load(&config, fixture.vb(asked))?;
             steps.iter().try_for_each(|(variable, values)| variable.set(values))?;
-            let late = MoeLayer::load(&config, fixture.vb(dtype))?;
+            let late = MoeLayer::load(&config, fixture.vb(asked))?;
             assert_close(&early.forward(fixture.xs())?, &late.forward(fixture.xs())?, EXACT)?;
+        }
+    }
+    Ok(())
+}
+
+/// Each tensor is cut out of a longer one, so that no reshape of it is a view.
+#[test]
+fn interleaved_weights_in_any_layout_are_shared() -> Result<()> {
+    let (mut fixture, mut steps) = (Fixture::open("gpt_oss")?, Vec::new());
+    for tensor in fixture.tensors.values_mut() {
+        let longer = tensor.pad_with_zeros(D::Minus1, 1, 0)?;
+        let variable = Var::zeros(longer.shape(), DType::F32, CPU)?;
+        *tensor = variable.as_detached_tensor().narrow(D::Minus1, 1, tensor.dim(D::Minus1)?)?;
+        steps.push((variable, longer));
+    }
+    let layer = fixture.load()?;
+    steps.iter().try_for_each(|(variable, values)| variable.set(values))?;
+    fixture.check(&layer, EXACT)
+}
+
+/// An adapter of zeros makes the layer take gate and up apart, and candle join their gradients.
+#[test]
+fn one_stack_of_gate_and_up_gets_the_gradients_of_its_parts() -> Result<()> {
+    for name in ["gpt_oss", "llama4"] {
+        let fixture = Fixture::open(name)?;
+        let (map, xs) = (filled(&fixture.tensors, DType::F32)?, Var::from_tensor(fixture.xs())?);
+        let whole = load(&fixture.config()?, &map, &fixture.prefix)?;
+        let (count, n, k) = whole.experts().weights(Projection::Up).unwrap().dims();
+        let (a, b) = (random(0, &[count, 1, k])?, Tensor::zeros((count, n, 1), DType::F32, CPU)?);
+        let apart = whole.clone().adapter(Projection::Up, &a, &b, 1.0)?;
+        let gradients = |layer: &MoeLayer| -> Result<_> {
+            Ok((layer.forward(&xs)? * random(1, xs.dims())?)?.sum_all()?.backward()?)
+        };
+        let (got, expected) = (gradients(&whole)?, gradients(&apart)?);
+        for variable in map.all_vars().iter().chain([&xs]) {
+            assert_close(got.get(variable).unwrap(), expected.get(variable).unwrap(), EXACT)?;
+        }
+    }
+    Ok(())
+}
+
+/// Nothing else shares what is read from a file, so it is laid out for the fastest kernels.
+#[test]
+fn transposed_experts_from_a_file_are_laid_out_in_rows() -> Result<()> {
+    for name in ["gpt_oss", "llama4"] {
+        let fixture = Fixture::open(name)?;
+        let bytes = std::fs::read(fixture.folder.join("saved.safetensors"))?;
+        let vb = VarBuilder::from_buffered_safetensors(bytes, DType::F32, CPU)?;
+        let layer = MoeLayer::load(&fixture.config()?, vb.pp(&fixture.prefix))?;
+        fixture.check(&layer, EXACT)?;
+        for projection in [Projection::Gate, Projection::Up, Projection::Down] {
+            // F32 weights give their own tensor.
+            assert!(layer.experts().weights(projection).unwrap().dequantize()?.is_contiguous());
         }
     }
     Ok(())

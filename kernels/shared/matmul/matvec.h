@@ -137,7 +137,7 @@ FN void matvec_sum(CONSTANT MatvecSumArgs& args, Thread t, const DEVICE u8* hidd
                                           : picked_weight(args.picks, weights, token, slot);
             const u32 expert = set == 1 ? 0 : picked_expert(args.picks, ids, token, slot);
             if (set == 0 && expert == args.picks.experts) continue;
-            if (m.has_bias && piece == 0) {
+            if (m.bias_dtype != DTYPE_NONE && piece == 0) {
                 UNROLL for (int r = 0; r < 4; r++) sums.at[r] += weight * bias_of(m, data, expert, row + r);
             }
             const float factor = weight * scale_of(m, data, expert);

@@ -6,22 +6,23 @@
 // `Matrices` for a kernel. The first three fields count bytes.
 struct DeviceMatrices {
     u64 offset, expert_stride, row_stride;
-    u64 scale_offset, bias_offset, bias_stride;
+    u64 step;  // entries from one column of a dense row to the next
+    u64 scale_offset, scale_step, bias_offset, bias_stride, bias_step;
     u32 format, block_bytes, n, k;
-    u32 has_scale, has_bias;
-    u32 aligned;  // dense rows start on 16 bytes, and 8 divides k
+    u32 scale_dtype, bias_dtype;  // DTYPE_NONE if absent
+    u32 aligned;  // dense rows start on 16 bytes, their step is 1, and 8 divides k
     u32 exact;
 };
 
 // The buffers of one `DeviceMatrices`.
 struct MatrixData {
     const DEVICE u8* weights;
-    const DEVICE float* scale;
-    const DEVICE float* bias;
+    const DEVICE u8* scale;
+    const DEVICE u8* bias;
 };
 
 #define MATRIX_BUFFERS(a, b, c, name) \
-    IN(a, u8, name##_weights), IN(b, float, name##_scale), IN(c, float, name##_bias)
+    IN(a, u8, name##_weights), IN(b, u8, name##_scale), IN(c, u8, name##_bias)
 #define MATRIX_DATA(name) MatrixData{name##_weights, name##_scale, name##_bias}
 
 FN MatrixData either(bool second, MatrixData a, MatrixData b) {
@@ -38,11 +39,13 @@ FN const DEVICE u8* find_row(CONSTANT DeviceMatrices& m, MatrixData data, u32 ex
 }
 
 FN float scale_of(CONSTANT DeviceMatrices& m, MatrixData data, u32 expert) {
-    return m.has_scale ? data.scale[m.scale_offset + expert] : 1.0f;
+    if (m.scale_dtype == DTYPE_NONE) return 1.0f;
+    return load_float(data.scale, m.scale_dtype, m.scale_offset + expert * m.scale_step);
 }
 
 FN float bias_of(CONSTANT DeviceMatrices& m, MatrixData data, u32 expert, u32 row) {
-    return m.has_bias && row < m.n ? data.bias[m.bias_offset + expert * m.bias_stride + row] : 0.0f;
+    if (m.bias_dtype == DTYPE_NONE || row >= m.n) return 0.0f;
+    return load_float(data.bias, m.bias_dtype, m.bias_offset + expert * m.bias_stride + row * m.bias_step);
 }
 
 // Which expert each pair goes to, and with what weight.
@@ -130,7 +133,7 @@ FN DenseBlock<R> load_dense(CONSTANT DeviceMatrices& m, MatrixData data, u32 exp
     DenseBlock<R> block;
     UNROLL for (int r = 0; r < R; r++) {
         const u64 start = u64(find_row(m, data, expert, row + r) - data.weights) >> shift;
-        block.rows[r] = load_eight(data.weights, dtype, start, 1, column, m.k);
+        block.rows[r] = load_eight(data.weights, dtype, start, m.step, column, m.k);
     }
     return block;
 }

@@ -86,6 +86,11 @@ pub(super) unsafe fn run<S: Simd>(
     Ok(())
 }
 
+/// Other weights are packed 16 rows at a time, from columns.
+fn has_dense_rows(m: &Matrices) -> bool {
+    m.format.dtype().is_some() && m.step == 1
+}
+
 #[inline(always)]
 fn dense_row(m: &Matrices, buffers: &[Buffer], expert: usize, row: usize) -> Run {
     buffers[m.buffer].run(m.offset + expert * m.expert_stride + row * m.row_stride, 1)
@@ -113,7 +118,7 @@ impl Worker<'_> {
         (first, width): (usize, usize),
     ) {
         let (m, buffers) = (&self.spec.weights, self.buffers);
-        if m.format.dtype().is_none() {
+        if !has_dense_rows(m) {
             let mut decoded = [Lanes::ZERO; WIDTH];
             for row in (0..depth).step_by(LANES) {
                 // SAFETY: the caller's promise.
@@ -123,7 +128,7 @@ impl Worker<'_> {
                 }
                 s.run(
                     #[inline(always)]
-                    || self.block.pack_columns::<S>(row, &decoded[..width]),
+                    || self.block.pack_columns::<S>(row, &decoded[..width.next_multiple_of(LANES)]),
                 );
             }
             return;
@@ -147,7 +152,7 @@ impl Worker<'_> {
         self.out.run((pick.token * inputs + pick.slot % inputs) * k, 1)
     }
 
-    /// `next` is the expert and the rows that will be packed next. Dense ones are prefetched.
+    /// `next` is the expert and the rows that will be packed next. Dense rows are prefetched.
     ///
     /// # Safety
     /// The block holds those rows and columns of the expert that `picks` share, and no other thread
@@ -161,7 +166,7 @@ impl Worker<'_> {
         next: Option<(usize, (usize, usize))>,
     ) {
         let (spec, buffers) = (self.spec, self.buffers);
-        let next = next.filter(|_| spec.weights.format.dtype().is_some());
+        let next = next.filter(|_| has_dense_rows(&spec.weights));
         let mut next = next.into_iter().flat_map(|(expert, (top, depth))| {
             (top..top + depth)
                 .map(move |row| dense_row(&spec.weights, buffers, expert, row).skip(first))

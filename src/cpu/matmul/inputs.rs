@@ -30,7 +30,7 @@ pub(in crate::cpu) enum Form {
 impl Form {
     pub fn of<S: Simd>(s: S, weights: &Matrices) -> Self {
         match weights.format {
-            _ if weights.exact => Self::F32,
+            _ if weights.exact || weights.step != 1 => Self::F32,
             Format::BF16 if s.has_bf16_pairs() => Self::Bf16,
             Format::F32 | Format::F16 | Format::BF16 => Self::F32,
             format => match unpack::with_format!(format, U => <U as Unpack>::Class::MAX_CODE) {

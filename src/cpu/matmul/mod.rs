@@ -8,6 +8,7 @@ mod exact;
 pub(super) mod inputs;
 mod quantized;
 mod streams;
+mod strided;
 mod unpack;
 
 use std::ops::Range;
@@ -18,6 +19,7 @@ use super::simd::{LANES, Lanes, Simd};
 use crate::format::{Format, panel::PANEL_ROWS};
 use crate::spec::{Matrices, Rows};
 use inputs::{BLOCK, Form};
+use strided::Columns;
 
 /// Below this many multiplications, waking the pool costs more than it saves.
 const PARALLEL_PRODUCTS: usize = 1 << 16;
@@ -33,6 +35,13 @@ pub(super) fn worth_threads(picks: usize, weights: &Matrices) -> bool {
 pub(super) fn rows_per_job(n: usize, groups: usize, most: usize) -> usize {
     let pieces = (JOBS_PER_THREAD * pool::threads()).div_ceil(groups.max(1)).max(n.div_ceil(most));
     n.div_ceil(pieces).next_multiple_of(BLOCK).max(BLOCK)
+}
+
+/// [`rows_per_job`] of `weights`. A job reads only its own part of each column of transposed ones,
+/// and memory serves long parts faster, so they get as few jobs as keep the threads busy.
+pub(super) fn rows_per_job_of(weights: &Matrices, groups: usize, most: usize) -> usize {
+    let fewer = if weights.step == 1 { 1 } else { JOBS_PER_THREAD / 2 };
+    rows_per_job(weights.n, groups * fewer, most)
 }
 
 /// The factor of `expert`'s outputs.
@@ -132,15 +141,28 @@ impl Slice<'_> {
         self.len().div_ceil(LANES)
     }
 
-    fn address(&self) -> *const u8 {
+    /// The first weight's place in its buffer.
+    fn start(&self) -> usize {
         let spec = self.weights.spec;
         let row = if spec.format.dtype().is_some() {
             self.rows.start
         } else {
             self.rows.start / PANEL_ROWS
         };
-        let index = spec.offset + self.expert * spec.expert_stride + row * spec.row_stride;
-        self.weights.buffers[spec.buffer].address(index)
+        spec.offset + self.expert * spec.expert_stride + row * spec.row_stride
+    }
+
+    fn address(&self) -> *const u8 {
+        self.weights.buffers[self.weights.spec.buffer].address(self.start())
+    }
+
+    /// Dense rows, seen as columns.
+    fn columns(&self) -> Columns {
+        let Weights { spec, buffers } = self.weights;
+        let dtype = spec.format.dtype().expect("only dense weights have strides");
+        let (spacing, stride) = (spec.row_stride, spec.step);
+        let first = buffers[spec.buffer].run(self.start(), spacing);
+        Columns { first, dtype, rows: self.len(), k: spec.k, spacing, stride }
     }
 
     /// Fills `out` with [`vectors`](Self::vectors) vectors for each of `xs`:
@@ -175,6 +197,7 @@ impl Slice<'_> {
         unsafe {
             match (spec.format, Form::of(s, spec)) {
                 _ if spec.k == 0 => out.fill(Lanes::ZERO),
+                _ if spec.step != 1 => self.columns().multiply(s, xs, out),
                 (Format::F32, _) => dense::multiply::<S, dense::F32>(s, product, out),
                 (Format::F16, _) => dense::multiply::<S, dense::F16>(s, product, out),
                 (Format::BF16, Form::F32) => dense::multiply::<S, dense::Bf16>(s, product, out),
@@ -195,13 +218,20 @@ impl Slice<'_> {
         }
     }
 
-    /// Decodes columns of the first 16 rows of quantised weights: a vector for each column from
-    /// `first` on, with a row to a lane.
+    /// Decodes columns of at most 16 rows: a vector for each column from `first` on, with a row to
+    /// a lane.
     ///
     /// # Safety
     /// Those columns are whole blocks of the matrix.
     pub unsafe fn decode<S: Simd>(&self, s: S, first: usize, columns: &mut [Lanes]) {
         let format = self.weights.spec.format;
+        if format.dtype().is_some() {
+            return s.run(
+                #[inline(always)]
+                // SAFETY: the caller's promise.
+                || unsafe { self.columns().pack(s, (first, columns.len()), columns, 1) },
+            );
+        }
         let start = self.address().wrapping_add(PANEL_ROWS * format.row_bytes(first));
         // SAFETY: the caller's promise.
         unsafe { unpack::with_format!(format, U => exact::decode::<S, U>(s, start, columns)) }

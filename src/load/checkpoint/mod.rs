@@ -12,7 +12,8 @@ use self::fp8::{Stored, looks_like_fp8};
 use super::within;
 use crate::format::Format;
 use crate::ops::weights::{ExpertWeights, WeightsWriter, with_bytes};
-use crate::spec::checked_shape;
+use crate::ops::{copy, view};
+use crate::spec::{FLOAT_TYPES, checked_shape, share_storage};
 
 /// What a `VarMap` fills a new matrix with: transformers' default.
 pub(super) const RANDOM: Init = Init::Randn { mean: 0.0, stdev: 0.02 };
@@ -47,11 +48,7 @@ impl Part {
         match self {
             Self::Whole => Ok(tensor.clone()),
             Self::Half(index) => tensor.narrow(dim, index * half, half),
-            Self::Alternate(index) => {
-                let mut pairs = tensor.dims().to_vec();
-                pairs.splice(dim..=dim, [half, 2]);
-                tensor.reshape(pairs)?.narrow(dim + 1, index, 1)?.squeeze(dim + 1)
-            }
+            Self::Alternate(index) => view::every_other(tensor, dim, index),
         }
     }
 
@@ -130,27 +127,62 @@ impl<'a> Checkpoint<'a> {
         let path = self.path(name);
         let vb = self.vb.clone().set_device(device.clone());
         let shape = checked_shape(&path, dims)?;
-        let read = |dtype| within(&path, vb.get_with_hints_dtype(&shape, name, init, dtype));
-        let tensor = read(dtype)?;
-        // A `VarMap` gives a variable in its own type. A map of tensors casts it, and that copy
-        // would miss every optimiser step.
-        if let [_, source] = tensor.sorted_nodes()[..]
-            && source.dtype() != dtype
-            && read(source.dtype())?.is_variable()
-        {
-            return Ok(source.clone());
-        }
-        Ok(tensor)
+        within(&path, vb.get_with_hints_dtype(&shape, name, init, dtype))
     }
 
-    /// A router's weight, a bias or a norm: in F32, whatever the `VarBuilder`'s type.
-    pub fn f32(&self, name: &str, dims: &[usize], init: Init) -> Result<Tensor> {
-        self.refuse_other_scales(name)?;
-        if dims.len() == 2 && self.has(&format!("{name}_scale_inv")) {
-            let matrix = self.stored(name, dims, &Device::Cpu)?.matrix(0)?;
-            return matrix.to_device(self.vb.device());
+    /// The tensor `name` itself, if the `VarBuilder` holds it on `device` in one of `dtypes`. It may
+    /// then share a variable's storage, even if it tracks no gradient. A file gives new storage at
+    /// each read, and so does a cast.
+    fn held(
+        &self,
+        name: &str,
+        dims: &[usize],
+        dtypes: &[DType],
+        device: &Device,
+    ) -> Option<Tensor> {
+        dtypes.iter().find_map(|&dtype| {
+            let tensor = self.get(name, dims, RANDOM, dtype, device).ok()?;
+            self.holds(name, dims, &tensor).then_some(tensor)
+        })
+    }
+
+    /// Whether `tensor`, which was read as `name` with shape `dims`, is the `VarBuilder`'s own. It
+    /// costs a read.
+    pub fn holds(&self, name: &str, dims: &[usize], tensor: &Tensor) -> bool {
+        let again = self.get(name, dims, RANDOM, tensor.dtype(), tensor.device());
+        again.is_ok_and(|again| share_storage(&again, tensor))
+    }
+
+    /// `tensor`, which was read as `name`, or else the variable that the read made a copy of. A
+    /// `VarMap` gives a variable as it is, but a map of tensors casts and moves it.
+    fn uncopied(&self, name: &str, tensor: Tensor) -> Result<Tensor> {
+        if !tensor.track_op() || tensor.is_variable() {
+            return Ok(tensor);
         }
-        self.get(name, dims, init, DType::F32, self.vb.device())
+        match self.held(name, tensor.dims(), FLOAT_TYPES, tensor.device()) {
+            Some(held) => Ok(held),
+            None => bail!(
+                "{} tracks gradients, and its copy on {:?} would miss every optimiser step: \
+                 load it on its own device, without MoeConfig::quantize",
+                self.path(name),
+                tensor.device().location()
+            ),
+        }
+    }
+
+    /// A router's weight, a bias or a norm, never rounded to the `VarBuilder`'s type: in F32, or in
+    /// the type that the `VarBuilder` holds it in.
+    pub fn small(&self, name: &str, dims: &[usize], init: Init) -> Result<Tensor> {
+        self.refuse_other_scales(name)?;
+        let device = self.vb.device();
+        if dims.len() == 2 && self.has(&format!("{name}_scale_inv")) {
+            return self.stored(name, dims, &Device::Cpu)?.matrix(0)?.to_device(device);
+        }
+        let tensor = self.get(name, dims, init, DType::F32, device)?;
+        if tensor.track_op() {
+            return self.uncopied(name, tensor);
+        }
+        Ok(self.held(name, dims, &[DType::BF16, DType::F16], device).unwrap_or(tensor))
     }
 
     /// Whether `name` is there with this shape. It costs a read.
@@ -184,6 +216,9 @@ impl<'a> Checkpoint<'a> {
                 blocks[dims.len() - 1] = dims[dims.len() - 1].div_ceil(columns);
                 let values = self.get(name, dims, RANDOM, DType::F8E4M3, &Device::Cpu)?;
                 let factors = self.get(&factors_name, &blocks, RANDOM, DType::F32, &Device::Cpu)?;
+                for (name, tensor) in [(name, &values), (&factors_name, &factors)] {
+                    self.refuse_variable(name, tensor, "FP8 weights cannot be trained")?;
+                }
                 Ok(Stored {
                     values: stack(values)?,
                     factors: Some((stack(factors)?, rows, columns)),
@@ -194,7 +229,8 @@ impl<'a> Checkpoint<'a> {
                 self.path(&factors_name)
             ),
             (encoding, false) => {
-                let values = self.get(name, dims, RANDOM, self.vb.dtype(), device)?;
+                let values =
+                    self.uncopied(name, self.get(name, dims, RANDOM, self.vb.dtype(), device)?)?;
                 if matches!(encoding, Encoding::Fp8 { .. }) && looks_like_fp8(&values)? {
                     bail!("missing tensor {}, the scale of FP8 weights", self.path(&factors_name))
                 }
@@ -229,8 +265,11 @@ impl<'a> Checkpoint<'a> {
     }
 
     /// `parts` of the tensor `name`: `[N, K]` or `[E, N, K]` as `dims` says, or, if `transposed`,
-    /// that with its last two dimensions swapped. Plain floats share the tensor's storage.
-    /// A variable's two halves stay one stack, since the gradient of a slice is several copies.
+    /// that with its last two dimensions swapped.
+    ///
+    /// Plain floats share the tensor's storage, unless they are transposed and nothing else can:
+    /// those are laid out once for the fastest kernels. A variable, or a transposed tensor that may
+    /// share one's storage, gives all its parts as one stack.
     pub fn stacked(
         &self,
         name: &str,
@@ -249,10 +288,20 @@ impl<'a> Checkpoint<'a> {
         let device = if self.format.is_some() { &Device::Cpu } else { self.vb.device() };
         let stored = self.stored(name, &dims, device)?;
         if self.format.is_none() && stored.factors.is_none() {
-            let is_fused = stored.values.track_op() && matches!(parts, [Part::Half(_), _]);
-            let parts = if is_fused { &[Part::Whole] } else { parts };
-            let view = |part: &Part| part.matrices(&stored.values, transposed);
-            return parts.iter().map(|part| ExpertWeights::from_tensor(&view(part)?)).collect();
+            let whole = Part::Whole.matrices(&stored.values, transposed)?;
+            let is_strided = whole.stride()[2] != 1;
+            if whole.track_op() || (is_strided && self.holds(name, &dims, &stored.values)) {
+                return Ok(vec![ExpertWeights::from_tensor(&whole)?]);
+            }
+            let weights = |part: &Part| {
+                let view = part.matrices(&stored.values, transposed)?;
+                ExpertWeights::from_tensor(&if is_strided {
+                    copy::contiguous(&view)?
+                } else {
+                    view
+                })
+            };
+            return parts.iter().map(weights).collect();
         }
         self.refuse_variable(name, &stored.values, "load it without MoeConfig::quantize")?;
         let count = stored.values.dim(0)?;
@@ -304,8 +353,9 @@ impl<'a> Checkpoint<'a> {
         }
         let biases = (0..count).map(|expert| {
             let name = name(expert, "bias");
-            let bias = self.f32(&name, &[n], Init::Const(0.0))?;
-            self.refuse_variable(&name, &bias, advice).map(|()| bias)
+            let bias = self.small(&name, &[n], Init::Const(0.0))?;
+            self.refuse_variable(&name, &bias, advice)?;
+            copy::to_dtype(&bias, DType::F32)
         });
         weights.bias(&Tensor::stack(&biases.collect::<Result<Vec<_>>>()?, 0)?)
     }
@@ -319,7 +369,7 @@ impl<'a> Checkpoint<'a> {
     pub fn linear(&self, name: &str, n: usize, k: usize) -> Result<ExpertWeights> {
         let (weights, bias) = (self.unbiased(name, n, k)?, format!("{name}.bias"));
         match self.has(&bias) {
-            true => weights.bias(&self.f32(&bias, &[n], Init::Const(0.0))?.unsqueeze(0)?),
+            true => weights.bias(&self.small(&bias, &[n], Init::Const(0.0))?.unsqueeze(0)?),
             false => Ok(weights),
         }
     }

@@ -11,6 +11,7 @@ use super::node::{Gradients, Value};
 use super::{call, dot_rows, reshaped};
 use crate::ops::call::Call;
 use crate::ops::copy;
+use crate::ops::view::every_other;
 use crate::ops::weights::ExpertWeights;
 use crate::spec::{Activation, ActivationSpec, GradientSpec, Operands};
 
@@ -19,6 +20,8 @@ pub(in crate::ops) struct Pass {
     pub slots: Slots,
     /// Gate and up, both in one, or up alone.
     pub first: Vec<ExpertWeights>,
+    /// Both in one have their rows in turn, and not gate's first.
+    pub is_interleaved: bool,
     pub down: ExpertWeights,
     pub activation: Activation,
     pub xs: Tensor,
@@ -91,6 +94,9 @@ impl Pass {
         let (gate, up) = match &saved.projections[..] {
             [gate, up] => (Some(gate.clone()), up.clone()),
             [up] if up.dims()[2] == width => (None, up.clone()),
+            [both] if self.is_interleaved => {
+                (Some(every_other(both, 2, 0)?), every_other(both, 2, 1)?)
+            }
             both => (Some(both[0].narrow(2, 0, width)?), both[0].narrow(2, width, width)?),
         };
         let mut operands = Operands::new(op, &up);
@@ -120,16 +126,22 @@ impl Pass {
             return Ok(());
         }
 
-        let (of_projections, of_weights) = {
+        let (mut of_projections, of_weights) = {
             let of_hidden = slots.input_gradient(&self.down, &grad, slots.slots)?;
             let call = self.activate(saved, after, Some(&of_hidden))?;
             (call.run()?, call.second((slots.tokens, slots.slots, 1).into())?)
         };
+        if self.is_interleaved {
+            let halves = (slots.tokens, slots.slots, 2, self.down.dims().2);
+            of_projections =
+                reshaped(&reshaped(&of_projections, halves)?.t()?, of_projections.shape())?;
+        }
         if let Some(weights) = weights.filter(|_| after.is_some()) {
             gradients.add(weights, || Ok(of_weights));
             if let Some(bias) = self.down.biases() {
-                let bias = copy::to_dtype(&bias.detach(), DType::F32)?.unsqueeze(1)?;
-                let bias = ExpertWeights::from_tensor(&bias)?;
+                let dtype = if bias.dtype() == DType::F64 { DType::F32 } else { bias.dtype() };
+                let bias = copy::to_dtype(&bias.detach(), dtype)?.unsqueeze(1)?;
+                let bias = ExpertWeights::from_tensor(&bias)?.exact_activations(true);
                 let term = slots.product(&bias, &grad)?;
                 gradients.add(weights, || Ok(term));
             }

@@ -115,9 +115,11 @@ impl Slots {
         gradients: &mut Gradients,
     ) -> Result<()> {
         let kept = || (self.clone(), weights.clone(), xs.clone(), grad.clone());
-        let (slots, w, x, g) = kept();
-        gradients
-            .add(weights.stored(), move || slots.outer_sum(&g, &x, w.scales(), w.stored().dtype()));
+        let ((slots, w, x, g), (trained, is_transposed)) = (kept(), weights.trained());
+        gradients.add(trained, move || {
+            let (rows, columns) = if is_transposed { (&x, &g) } else { (&g, &x) };
+            slots.outer_sum(rows, columns, w.scales(), w.stored().dtype())
+        });
         if let Some(scale) = weights.scales() {
             let (slots, w, x, g) = kept();
             gradients.add(scale, move || {

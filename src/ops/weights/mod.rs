@@ -8,12 +8,13 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use super::copy;
+use super::{copy, view};
 use crate::format::{Format, panel::PANEL_ROWS};
 use crate::spec::{
     ACTIVATION_TYPES, FLOAT_TYPES, Matrices, Operands, check_device, check_dims, check_dtype,
-    check_finite, checked_shape,
+    check_finite, checked_shape, share_storage,
 };
+use transfer::move_to;
 
 pub(crate) use host::WeightsWriter;
 pub(crate) use transfer::with_bytes;
@@ -37,6 +38,9 @@ pub struct ExpertWeights {
     dims: (usize, usize, usize),
     /// Dense: `[E, N, K]`. Quantised: U8 `[E, panels, bytes in a panel]`; see `format::panel`.
     stored: Tensor,
+    /// The variable that `stored` is the transpose of. It takes the gradient directly, since
+    /// candle's backward of a transposition copies it twice.
+    transposed: Option<Tensor>,
     scale: Option<Tensor>,
     bias: Option<Tensor>,
     /// An adapter's `a`, and its `b` with the scale.
@@ -44,32 +48,36 @@ pub struct ExpertWeights {
     exact: bool,
 }
 
-/// `tensor` as kernels read it: of type `dtype`, with adjacent entries in each row.
-fn kernel_ready(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
-    let tensor = copy::to_dtype(tensor, dtype)?;
-    let last = tensor.rank() - 1;
-    if tensor.stride()[last] == 1 || tensor.dims()[last] <= 1 {
-        Ok(tensor)
-    } else {
-        copy::contiguous(&tensor)
+/// The variable `[E, K, N]` that `weights` are the transpose of, if there is one.
+fn transposed_variable(weights: &Tensor) -> Option<Tensor> {
+    if !weights.track_op() || weights.stride()[2] == 1 {
+        return None;
     }
-}
-
-/// `tensor` as it is kept. A copy of a tensor that is being trained would go stale, so such a
-/// tensor is made ready on each call.
-fn kept(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
-    if tensor.track_op() { Ok(tensor.clone()) } else { kernel_ready(tensor, dtype) }
+    let [_, variable] = weights.sorted_nodes()[..] else { return None };
+    let is_transpose = variable.t().is_ok_and(|view| view.layout() == weights.layout());
+    (is_transpose && share_storage(variable, weights)).then(|| variable.clone())
 }
 
 impl ExpertWeights {
     fn plain(format: Format, dims: (usize, usize, usize), stored: Tensor) -> Self {
-        Self { format, dims, stored, scale: None, bias: None, low_rank: None, exact: false }
+        let transposed = transposed_variable(&stored);
+        Self {
+            format,
+            dims,
+            stored,
+            transposed,
+            scale: None,
+            bias: None,
+            low_rank: None,
+            exact: false,
+        }
     }
 
-    /// Wraps F32, F16 or BF16 `weights` `[E, N, K]`.
+    /// Wraps F32, F16 or BF16 `weights` `[E, N, K]`, in any layout.
     ///
-    /// The storage is shared when K has stride 1. Otherwise it is copied once, or on each call if
-    /// the tensor tracks gradients.
+    /// They are never copied: the kernels read the tensor's own memory, so weights that share a
+    /// variable's storage see each optimiser step. A GPU's fast kernels need K to have stride 1;
+    /// for inference there, make a transposed tensor contiguous first.
     ///
     /// # Errors
     /// If the rank or type does not fit.
@@ -77,10 +85,11 @@ impl ExpertWeights {
         let op = "ExpertWeights::from_tensor";
         check_dtype(op, "weights", weights, ACTIVATION_TYPES)?;
         let format = Format::from_dtype(weights.dtype()).expect("the type was checked");
-        Ok(Self::plain(format, stack_dims(op, weights.dims())?, kept(weights, weights.dtype())?))
+        Ok(Self::plain(format, stack_dims(op, weights.dims())?, weights.clone()))
     }
 
-    /// Multiplies the output of matrix `e` by `scale[e]`, before any bias. `scale` is `[E]`.
+    /// Multiplies the output of matrix `e` by `scale[e]`, before any bias. `scale` is `[E]`, in any
+    /// float type and layout, and is not copied.
     ///
     /// # Errors
     /// If its shape, type or device does not fit.
@@ -89,7 +98,8 @@ impl ExpertWeights {
         Ok(Self { scale: Some(scale), ..self })
     }
 
-    /// Adds `bias[e]` to the output of matrix `e`. `bias` is `[E, N]`.
+    /// Adds `bias[e]` to the output of matrix `e`. `bias` is `[E, N]`, in any float type and layout,
+    /// and is not copied.
     ///
     /// # Errors
     /// If its shape, type or device does not fit.
@@ -143,7 +153,7 @@ impl ExpertWeights {
         check_dtype(op, what, values, FLOAT_TYPES)?;
         check_dims(op, what, values, dims)?;
         check_device(op, what, values, &self.stored)?;
-        kept(values, DType::F32)
+        Ok(values.clone())
     }
 
     /// With `true`, activations are never rounded to 8 or 16 bits: slower, and as accurate as F32.
@@ -175,8 +185,11 @@ impl ExpertWeights {
     /// # Errors
     /// If the copy fails.
     pub fn to_device(&self, device: &Device) -> Result<Self> {
-        let moved = |tensor: &Tensor| transfer::move_to(tensor, device);
-        self.replaced(self.dims, moved(&self.stored)?, moved, |[a, b]| {
+        if self.stored.device().same_device(device) {
+            return Ok(self.clone());
+        }
+        let moved = |values: &Tensor| move_to(&copy::to_dtype(values, DType::F32)?, device);
+        self.replaced(self.dims, move_to(&self.stored, device)?, moved, |[a, b]| {
             Ok([a.to_device(device)?, b.to_device(device)?])
         })
     }
@@ -203,7 +216,13 @@ impl ExpertWeights {
         let scale = self.scale.as_ref().map(&change).transpose()?;
         let bias = self.bias.as_ref().map(&change).transpose()?;
         let low_rank = self.low_rank().map(adapt).transpose()?.map(Arc::new);
-        Ok(Self { dims, stored, scale, bias, low_rank, ..*self })
+        Ok(Self {
+            scale,
+            bias,
+            low_rank,
+            exact: self.exact,
+            ..Self::plain(self.format, dims, stored)
+        })
     }
 
     /// `len` rows of every matrix from the `first` on. Only quantised rows that start inside a
@@ -234,6 +253,23 @@ impl ExpertWeights {
         })
     }
 
+    /// Every other row of dense matrices, from row `first` on, which is 0 or 1.
+    pub(crate) fn alternate_rows(&self, first: usize) -> Result<Self> {
+        let (experts, n, k) = self.dims;
+        let rows = |values: &Tensor| match values.rank() {
+            1 => Ok(values.clone()),
+            _ => view::every_other(values, 1, first),
+        };
+        self.replaced((experts, n / 2, k), rows(&self.stored)?, rows, |[a, b]| {
+            Ok([a.clone(), b.alternate_rows(first)?])
+        })
+    }
+
+    /// The tensor that takes the matrices' gradient, and whether that is `[E, K, N]`.
+    pub(crate) fn trained(&self) -> (&Tensor, bool) {
+        (self.transposed.as_ref().unwrap_or(&self.stored), self.transposed.is_some())
+    }
+
     pub(crate) fn stored(&self) -> &Tensor {
         &self.stored
     }
@@ -257,7 +293,7 @@ impl ExpertWeights {
 
     pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         let all = [self].into_iter().chain(self.low_rank().into_iter().flatten());
-        all.flat_map(|part| [&part.stored].into_iter().chain(&part.scale).chain(&part.bias))
+        all.flat_map(|part| [part.trained().0].into_iter().chain(&part.scale).chain(&part.bias))
     }
 
     pub(crate) fn tracks_gradients(&self) -> bool {
@@ -269,25 +305,26 @@ impl ExpertWeights {
         self.low_rank.is_none() && !self.tracks_gradients()
     }
 
+    /// From one entry of a row to the next.
+    pub(crate) fn step(&self) -> usize {
+        if self.stored.dims()[2] > 1 { self.stored.stride()[2] } else { 1 }
+    }
+
     /// Adds these weights, without their adapter, to a call.
     pub(crate) fn matrices(&self, operands: &mut Operands) -> Result<Matrices> {
-        let stored = kernel_ready(&self.stored, self.stored.dtype())?;
-        let buffer = operands.buffer("the weights", &stored)?;
-        let mut f32_rows = |what: &str, values: &Option<Tensor>| {
-            let values = values.as_ref().map(|values| kernel_ready(values, DType::F32));
-            operands.optional_rows(what, values.transpose()?.as_ref())
-        };
+        let stored = &self.stored;
         Ok(Matrices {
             format: self.format,
             experts: self.dims.0,
             n: self.dims.1,
             k: self.dims.2,
-            buffer,
+            buffer: operands.buffer("the weights", stored)?,
             offset: stored.layout().start_offset(),
             expert_stride: stored.stride()[0],
             row_stride: stored.stride()[1],
-            scale: f32_rows("the weights' scale", &self.scale)?,
-            bias: f32_rows("the weights' bias", &self.bias)?,
+            step: self.step(),
+            scale: operands.optional_rows("the weights' scale", self.scales())?,
+            bias: operands.optional_rows("the weights' bias", self.biases())?,
             exact: self.exact,
         })
     }

@@ -10,7 +10,8 @@ use crate::backend::Backend;
 use crate::compare::{self, exactly, nmse, same_bits, values};
 use crate::formats::{FORMATS, block_len, random_blocks, stored_bytes, tame_scales};
 use crate::inputs::{
-    ACTIVATION_TYPES, ID_TYPES, INF, NAN, Random, VIEWS, Weights, in_batches, leave_garbage, tensor,
+    ACTIVATION_TYPES, ID_TYPES, INF, NAN, Random, VIEWS, View, Weights, in_batches, leave_garbage,
+    tensor,
 };
 use crate::reference::Matrices;
 
@@ -28,7 +29,7 @@ pub fn cases() -> Vec<Vec<Case>> {
             scale_and_bias, huge_and_tiny_activations, non_finite_activations_stay_in_their_rows,
             random_shapes_and_layouts,
         ],
-        cases![Nothing, DENSE; any_k, dense_weights_in_every_layout],
+        cases![Nothing, DENSE; any_k, dense_weights_in_every_layout, transposed_and_interleaved],
         cases![Nothing, SOME;
             tokens_on_one_expert, skewed_routing, inputs_for_each_slot, repeated_ids, invalid_ids,
             every_type_and_layout, broadcast_inputs, empty_inputs, narrowed_weights,
@@ -38,6 +39,7 @@ pub fn cases() -> Vec<Vec<Case>> {
         cases![Speed, SOME; many_tokens],
         cases![Speed; offsets_past_2_gib],
         cases![BatchInvariance, FORMATS; prefill_equals_decode],
+        cases![BatchInvariance, DENSE; transposed_prefill_equals_decode],
     ]
 }
 
@@ -398,7 +400,9 @@ fn dense_weights_in_every_layout(backend: &Backend, format: Format) -> Result<()
     views.push(views[0].narrow(0, 1, 1)?.broadcast_as((3, 19, 40))?);
     views.push(views[0].narrow(1, 1, 1)?.broadcast_as((3, 19, 40))?);
     views.push(backend.put(&floats.transpose(0, 1)?.contiguous()?)?.transpose(0, 1)?);
+    views.push(views[0].narrow(2, 1, 1)?.broadcast_as((3, 19, 40))?);
     for (index, floats) in views.iter().enumerate() {
+        let dtype = if index == 4 && backend.has_f64 { DType::F64 } else { dtype };
         let (scale, bias) =
             (random.normal(&[3], 1.0, dtype)?, random.normal(&[3, 19], 1.0, dtype)?);
         let view = VIEWS[index % 5];
@@ -416,6 +420,44 @@ fn dense_weights_in_every_layout(backend: &Backend, format: Format) -> Result<()
         check_random(backend, &weights, 24).context(format!("strides {:?}", floats.stride()))?;
     }
     Ok(())
+}
+
+/// Gaussian weights that are stored `[E, K, N]`, in a `view`.
+fn transposed(
+    backend: &Backend,
+    format: Format,
+    (experts, n, k): (usize, usize, usize),
+    view: View,
+) -> Result<Weights> {
+    let dtype: DType = format.to_string().parse()?;
+    let stored = Random::new(29).normal(&[experts, k, n], (k as f64).sqrt().recip(), dtype)?;
+    let weights = Weights::new(ExpertWeights::from_tensor(&view.of(backend, &stored)?.t()?)?)?;
+    // No backend rounds activations for them.
+    Ok(Weights { bound: compare::product_bound(format, true), ..weights })
+}
+
+fn transposed_and_interleaved(backend: &Backend, format: Format) -> Result<()> {
+    let shapes =
+        [(2, 15, 9), (2, 16, 128), (2, 17, 7), (1, 145, 263), (1, 33, 16_391), (8, 2100, 20)];
+    for dims in backend.sizes(&[(2, 40, 24)], &shapes) {
+        for view in [View::Contiguous, View::Stepped] {
+            let weights = transposed(backend, format, dims, view)?;
+            let (mut random, (experts, _, k)) = (Random::new(30), dims);
+            for (tokens, slots) in
+                backend.sizes(&[(1, 1), (13, 2)], &[(8, 1), (2, experts), (1, experts)])
+            {
+                let xs = random.normal(&[tokens, k], 1.0, F32)?;
+                check(backend, &weights, &xs, &random.ids(&[tokens, slots], experts, U32)?)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn transposed_prefill_equals_decode(backend: &Backend, format: Format) -> Result<()> {
+    [View::Contiguous, View::Stepped].into_iter().try_for_each(|view| {
+        check_batches(backend, &transposed(backend, format, (2, 53, 301), view)?, 30, &[1, 3, 13])
+    })
 }
 
 fn empty_inputs(backend: &Backend, format: Format) -> Result<()> {

@@ -12,15 +12,18 @@ device_struct! {
         offset: u64,
         expert_stride: u64,
         row_stride: u64,
+        step: u64,
         scale_offset: u64,
+        scale_step: u64,
         bias_offset: u64,
         bias_stride: u64,
+        bias_step: u64,
         format: u32,
         block_bytes: u32,
         n: u32,
         k: u32,
-        has_scale: u32,
-        has_bias: u32,
+        scale_dtype: u32,
+        bias_dtype: u32,
         aligned: u32,
         exact: u32,
     }
@@ -30,19 +33,24 @@ impl DeviceMatrices {
     pub fn new(m: &Matrices) -> Self {
         let [offset, expert_stride, row_stride] = byte_layout(m).map(|bytes| bytes as u64);
         let start = |rows: &Option<Rows>, row| rows.as_ref().map_or(0, |r| r.start(row) as u64);
+        let step = |rows: &Option<Rows>| rows.as_ref().map_or(0, |r| r.step as u64);
+        let dtype = |rows: &Option<Rows>| rows.as_ref().map_or(0, |r| dtype_code(r.dtype));
         Self {
             offset,
             expert_stride,
             row_stride,
+            step: m.step as u64,
             scale_offset: start(&m.scale, 0),
+            scale_step: step(&m.scale),
             bias_offset: start(&m.bias, 0),
             bias_stride: start(&m.bias, 1) - start(&m.bias, 0),
+            bias_step: step(&m.bias),
             format: m.format as u32,
             block_bytes: m.format.block_bytes() as u32,
             n: m.n as u32,
             k: m.k as u32,
-            has_scale: m.scale.is_some().into(),
-            has_bias: m.bias.is_some().into(),
+            scale_dtype: dtype(&m.scale),
+            bias_dtype: dtype(&m.bias),
             aligned: is_aligned(m).into(),
             exact: m.exact.into(),
         }
@@ -57,7 +65,9 @@ fn byte_layout(m: &Matrices) -> [usize; 3] {
 
 /// Whether rows can be read eight entries at a time, in 16-byte accesses.
 pub(super) fn is_aligned(m: &Matrices) -> bool {
-    m.k.is_multiple_of(8) && byte_layout(m).iter().all(|bytes| bytes.is_multiple_of(16))
+    m.step == 1
+        && m.k.is_multiple_of(8)
+        && byte_layout(m).iter().all(|bytes| bytes.is_multiple_of(16))
 }
 
 /// What `MATRIX_BUFFERS` declares.

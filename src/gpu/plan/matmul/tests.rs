@@ -35,6 +35,7 @@ fn matrices(format: Format, experts: usize, n: usize, k: usize) -> Matrices {
         offset: 0,
         expert_stride,
         row_stride,
+        step: 1,
         scale,
         bias,
         exact: false,

@@ -4,7 +4,7 @@ use candle_core::Tensor;
 use candle_moe_ops::{Format, mul_mat_id};
 
 use super::Case;
-use super::checks::{all_zero, check, compare, gradients};
+use super::checks::{all_zero, bound, check, compare, gradients};
 use super::stack::Stack;
 use crate::backend::Backend;
 use crate::cases::for_seeds;
@@ -19,7 +19,7 @@ pub fn cases() -> Vec<Vec<Case>> {
         cases![Nothing;
             product_with_everything_trained, product_at_the_edges_of_tiles, product_in_random_shapes_and_layouts,
             product_gives_an_idle_expert_zeros, product_adds_repeated_ids, product_ignores_invalid_ids,
-            product_of_nothing, product_repeats_bit_for_bit,
+            product_of_nothing, product_through_a_transposed_variable, product_repeats_bit_for_bit,
         ],
         cases![Speed; product_of_many_tokens],
     ]
@@ -171,6 +171,31 @@ fn product_at_the_edges_of_tiles(backend: &Backend) -> Result<()> {
     let (stack, ids) =
         (Stack { dims: (1, 8, 16), frozen: None, extras: false }, random.ids(&[300, 2], 1, U32)?);
     Product::new(&mut random, stack, ids, 1, BF16)?.check_sums(backend)
+}
+
+fn product_through_a_transposed_variable(backend: &Backend) -> Result<()> {
+    let mut random = Random::new(7);
+    for (dims, dtype) in
+        backend.sizes(&[((2, 19, 37), F32), ((2, 8, 16), BF16)], &[((2, 270, 300), F32)])
+    {
+        let (stack, ids) =
+            (Stack { dims, frozen: None, extras: true }, random.ids(&[5, 2], 3, U32)?);
+        let product = Product::new(&mut random, stack, ids, 1, dtype)?;
+        let swapped = |mut inputs: Vec<Tensor>| -> Result<_> {
+            inputs
+                .iter_mut()
+                .skip(1)
+                .filter(|input| input.rank() == 3)
+                .try_for_each(|input| input.t().map(|view| *input = view))?;
+            Ok(inputs)
+        };
+        let op = |t: &[Tensor]| product.op(backend, View::Contiguous, &swapped(t.to_vec())?);
+        let stored = swapped(product.inputs.clone())?;
+        let got = swapped(gradients(backend, View::Contiguous, &stored, &op, &product.seed)?)?;
+        compare(&got, &product.inputs, &product.expected()?, &product.seed, bound(dtype))
+            .context(format!("{dims:?}"))?;
+    }
+    Ok(())
 }
 
 fn product_of_many_tokens(backend: &Backend) -> Result<()> {
