@@ -1,11 +1,13 @@
 //! What a training loop relies on, beside the gradients' values, which the table checks.
 
+use candle_core::backprop::GradStore;
 use candle_core::{CpuStorage, CustomOp1, Layout, Module, Result, Shape, Tensor, Var};
-use candle_moe_ops::{Format, MoeLayer, Projection, softmax};
-use candle_nn::{Optimizer, SGD};
+use candle_moe_ops::{Format, MoeLayer, Projection, Router, mul_mat_id, softmax};
+use candle_nn::{AdamW, Optimizer, SGD};
 
 use crate::support::{
-    CPU, bits, energy, floats, in_child, layer_of, normal, random_layer, variables,
+    CPU, bits, energy, floats, in_child, layer_of, normal, random_layer, random_weights, refused,
+    variables,
 };
 
 #[test]
@@ -106,13 +108,93 @@ fn an_adapter_of_zeros_changes_nothing_and_a_second_replaces_the_first() -> Resu
     Ok(())
 }
 
+type Backward = fn(&Tensor) -> Result<GradStore>;
+const BACKWARDS: [Backward; 2] = [Tensor::backward, candle_moe_ops::backward];
+
+/// The backward pass of `loss` plus a penalty on its gradient for `variable`.
+fn penalised(backward: Backward, loss: &Tensor, variable: &Tensor) -> Result<GradStore> {
+    let store = backward(loss)?;
+    backward(&(store.get(variable).expect("a gradient").sqr()?.sum_all()? + loss)?)
+}
+
 #[test]
-fn a_second_derivative_is_an_error_and_not_a_zero() {
+fn a_penalty_on_an_inputs_gradient_is_an_error_unless_it_is_detached() -> Result<()> {
+    let (layer, xs) = (random_layer(Format::Q8_0)?, Var::from_tensor(&normal(1, &[3, 256])?)?);
+    let (weights, ids) =
+        (random_weights(1, Format::F16, (1, 4, 256))?, Tensor::new(&[[0u32]; 3], CPU)?);
+    let routing = layer.route(&xs.detach())?;
+    // Only the crate's own pass can follow a gradient through candle's ops.
+    for (input, backwards) in
+        [(xs.as_tensor().clone(), &BACKWARDS[..]), (xs.affine(2.0, 0.0)?, &BACKWARDS[1..])]
+    {
+        for (op, ys) in [
+            ("softmax", softmax(&input, 1)?),
+            ("router", Router::top_k(2).route(&input)?.weights().clone()),
+            ("mul_mat_id", mul_mat_id(&weights, &input, &ids)?),
+            ("Experts", layer.experts().forward(&input, &routing)?),
+        ] {
+            let loss = ys.sqr()?.sum_all()?;
+            for backward in backwards {
+                refused(penalised(*backward, &loss, &xs), &[op, "second derivative", "detach"]);
+                let constant = backward(&loss)?.get(&xs).expect("a gradient").detach();
+                backward(&(constant.sqr()?.sum_all()? + &loss)?)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_penalty_on_a_gradient_that_came_through_no_op_of_ours_is_left_to_candle() -> Result<()> {
+    let (xs, head) = (Var::new(&[0f32, 0.], CPU)?, Var::new(&[1f32, 3.], CPU)?);
+    let loss = (softmax(&xs, 0)? * head.as_tensor())?.sum_all()?;
+    for backward in BACKWARDS {
+        assert_eq!(
+            floats(penalised(backward, &loss, &head)?.get(&xs).expect("a gradient"))?,
+            [-0.5, 0.5]
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn any_second_derivative_is_an_error_if_candle_records_the_pass() {
     in_child(&[("CANDLE_GRAD_DO_NOT_DETACH", "1")], || {
-        let xs = Var::from_tensor(&normal(1, &[4])?)?;
-        let store = softmax(&xs, 0)?.get(0)?.backward()?;
-        let error = store.get(&xs).expect("a gradient").sqr()?.backward().unwrap_err().to_string();
-        assert!(error.contains("softmax") && error.contains("second derivative"), "{error}");
+        let (variables, xs) = (variables()?, Var::from_tensor(&normal(1, &[2, 300])?)?);
+        let loss = layer_of(&variables)?.forward(&xs.affine(2.0, 0.0)?)?.sqr()?.sum_all()?;
+        for backward in BACKWARDS {
+            for variable in variables.iter().chain([&xs]) {
+                refused(penalised(backward, &loss, variable), &["second derivative"]);
+            }
+        }
         Ok(String::new())
     });
+}
+
+#[test]
+fn guarded_gradients_can_be_summed_clipped_and_applied() -> Result<()> {
+    for backward in BACKWARDS {
+        let (weights, xs) = (variables()?, Var::from_tensor(&normal(2, &[16, 300])?)?);
+        let (layer, all) =
+            (layer_of(&weights)?, [&weights[..], std::slice::from_ref(&xs)].concat());
+        let loss = || layer.forward(&(layer.forward(&xs)? + xs.as_tensor())?)?.sqr()?.mean_all();
+        let (mut optimiser, mut losses) = (AdamW::new_lr(all.clone(), 1e-3)?, Vec::new());
+        for _ in 0..3 {
+            let mut sums = backward(&loss()?)?;
+            let is_plain = |weights: &Var| sums.get(weights).is_some_and(|g| !g.track_op());
+            assert!(weights.iter().all(is_plain), "a sum of these would hold every term");
+            let nodes = sums.get(&xs).expect("a gradient").sorted_nodes();
+            assert!(nodes.iter().all(|node| all.iter().all(|each| each.id() != node.id())));
+            sums.extend(backward(&loss()?)?)?;
+            for variable in &all {
+                let sum = sums.remove(variable).expect("a gradient");
+                sums.insert(variable, sum.broadcast_div(&sum.sqr()?.sum_all()?.sqrt()?)?);
+            }
+            optimiser.step(&sums)?;
+            optimiser.step(&backward(&loss()?)?)?;
+            losses.push(loss()?.to_scalar::<f32>()?);
+        }
+        assert!(losses.is_sorted_by(|a, b| a > b), "{losses:?}");
+    }
+    Ok(())
 }

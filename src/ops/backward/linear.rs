@@ -116,20 +116,20 @@ impl Slots {
     ) -> Result<()> {
         let kept = || (self.clone(), weights.clone(), xs.clone(), grad.clone());
         let ((slots, w, x, g), (trained, is_transposed)) = (kept(), weights.trained());
-        gradients.add(trained, move || {
+        gradients.add_to_weights(trained, move || {
             let (rows, columns) = if is_transposed { (&x, &g) } else { (&g, &x) };
             slots.outer_sum(rows, columns, w.scales(), w.stored().dtype())
         });
         if let Some(scale) = weights.scales() {
             let (slots, w, x, g) = kept();
-            gradients.add(scale, move || {
+            gradients.add_to_weights(scale, move || {
                 let dots = dot_rows(&slots.product(&w.bare(), &x)?, &g)?;
                 slots.outer_sum(&dots, &slots.ones(&g)?, None, DType::F32)
             });
         }
         if let Some(bias) = weights.biases() {
             let (slots, g, gains) = (self.clone(), grad.clone(), gains.cloned());
-            gradients.add(bias, move || {
+            gradients.add_to_weights(bias, move || {
                 slots.outer_sum(&g, &gains.map_or_else(|| slots.ones(&g), Ok)?, None, DType::F32)
             });
         }

@@ -8,6 +8,7 @@ pub(super) mod experts;
 pub(super) mod linear;
 pub(super) mod node;
 pub(super) mod router;
+mod second_order;
 pub(super) mod softmax;
 
 use candle_core::{DType, Result, Shape, Tensor};

@@ -6,7 +6,7 @@
 //! link, so no two gradients of the weights' size wait to be added at once.
 
 use std::collections::HashMap;
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 
 use candle_core::{
@@ -14,27 +14,36 @@ use candle_core::{
     Storage, Tensor, TensorId, bail,
 };
 
+use super::second_order::Role;
 use super::{direct, reshaped};
 use crate::ops::call::Call;
 use crate::ops::copy;
-
-/// With this set, candle records a backward pass so that it can be differentiated again.
-static RECORDS_BACKWARD: LazyLock<bool> = LazyLock::new(|| {
-    std::env::var("CANDLE_GRAD_DO_NOT_DETACH").is_ok_and(|value| !value.is_empty() && value != "0")
-});
 
 type Deferred = Box<dyn FnOnce() -> Result<Tensor> + Send>;
 
 /// The gradients of one backward pass through a node, not yet computed.
 #[derive(Default)]
-pub(in crate::ops) struct Gradients(Vec<(TensorId, Deferred)>);
+pub(in crate::ops) struct Gradients(Vec<(TensorId, Role, Deferred)>);
 
 impl Gradients {
     /// Adds a term to the gradient of `input`, if it tracks one. The term has as many entries, in
     /// any shape and float type.
     pub fn add(&mut self, input: &Tensor, term: impl FnOnce() -> Result<Tensor> + Send + 'static) {
+        self.push(input, Role::Activations, Box::new(term));
+    }
+
+    /// [`add`](Self::add), for a part of an `ExpertWeights`.
+    pub fn add_to_weights(
+        &mut self,
+        input: &Tensor,
+        term: impl FnOnce() -> Result<Tensor> + Send + 'static,
+    ) {
+        self.push(input, Role::Weights, Box::new(term));
+    }
+
+    fn push(&mut self, input: &Tensor, role: Role, term: Deferred) {
         if input.track_op() {
-            self.0.push((input.id(), Box::new(term)));
+            self.0.push((input.id(), role, term));
         }
     }
 }
@@ -108,8 +117,8 @@ impl Node {
         Self { op, inputs, backward, pending: Mutex::default() }
     }
 
-    /// The gradient of input `index`. `result` and `grad` are its link's.
-    fn gradient(&self, index: usize, result: &Tensor, grad: &Tensor) -> Result<Tensor> {
+    /// The gradient of input `index`, if candle is to add it. `result` and `grad` are its link's.
+    fn gradient(&self, index: usize, result: &Tensor, grad: &Tensor) -> Result<Option<Tensor>> {
         let (op, input, thread) = (self.op, &self.inputs[index], thread::current().id());
         let mut all = lock(&self.pending).remove(&thread).unwrap_or_default();
         if index == 0 {
@@ -120,22 +129,18 @@ impl Node {
         if !all.0.is_empty() {
             lock(&self.pending).insert(thread, all);
         }
+        let is_weights = terms.iter().any(|term| term.1 == Role::Weights);
+        let role = if is_weights { Role::Weights } else { Role::Activations };
         if input.elem_count() == 0 {
-            return input.zeros_like();
+            return direct::deliver(result, (op, role, input), input.zeros_like()?);
         }
         let terms = terms
             .into_iter()
-            .map(|(_, term)| copy::to_dtype(&reshaped(&term()?, input.shape())?, input.dtype()));
+            .map(|(_, _, term)| copy::to_dtype(&reshaped(&term()?, input.shape())?, input.dtype()));
         let Some(sum) = terms.reduce(|sum, term| sum? + term?).transpose()? else {
             bail!("{op}: no gradient was prepared for an input of shape {:?}", input.dims())
         };
-        if !*RECORDS_BACKWARD {
-            return Ok(sum);
-        }
-        let refuse = move |_: &Tensor, _: &Tensor, _: &mut Gradients| {
-            bail!("{op}: expected one backward pass, got a second derivative")
-        };
-        Value::copy_of(&sum.force_contiguous()?)?.track(op, [result], refuse)
+        direct::deliver(result, (op, role, input), sum)
     }
 }
 
@@ -168,8 +173,8 @@ impl CustomOp1 for Link {
         metal_fwd(MetalStorage, Layout) -> Metal(MetalStorage);
     }
 
-    fn bwd(&self, input: &Tensor, result: &Tensor, grad: &Tensor) -> Result<Option<Tensor>> {
-        direct::divert(result, input, self.node.gradient(self.index, result, grad)?)
+    fn bwd(&self, _: &Tensor, result: &Tensor, grad: &Tensor) -> Result<Option<Tensor>> {
+        self.node.gradient(self.index, result, grad)
     }
 }
 
@@ -186,12 +191,11 @@ impl CustomOp2 for Link {
 
     fn bwd(
         &self,
-        input: &Tensor,
+        _: &Tensor,
         next: &Tensor,
         result: &Tensor,
         grad: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>)> {
-        let gradient = self.node.gradient(self.index, result, grad)?;
-        Ok((direct::divert(result, input, gradient)?, Some(next.detach())))
+        Ok((self.node.gradient(self.index, result, grad)?, Some(next.detach())))
     }
 }
