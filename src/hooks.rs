@@ -1,6 +1,6 @@
 //! Backend selection for this repository's tests. No part of the public API.
 
-use crate::cpu::Tier;
+use crate::cpu::{Tier, pool};
 pub use crate::gpu::host::{Executor, with_executor};
 pub use crate::gpu::{family, plan};
 
@@ -15,4 +15,14 @@ pub fn cpu_tiers() -> Vec<(&'static str, bool)> {
 /// If this machine cannot run that tier.
 pub fn with_cpu_tier<R>(name: &str, body: impl FnOnce() -> R) -> R {
     Tier::named(name).expect("the tier runs here").scoped(body)
+}
+
+/// The most threads that work on one CPU op.
+pub fn cpu_threads() -> usize {
+    pool::threads()
+}
+
+/// Before any op has run, sets [`cpu_threads`], even to more than the machine's cores.
+pub fn set_cpu_threads(threads: usize) {
+    pool::start(threads);
 }

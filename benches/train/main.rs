@@ -112,7 +112,7 @@ fn compare(args: &Args) -> Result<()> {
         contenders.push((label.to_owned(), command, Vec::new(), 0f64));
     }
     let Shape { experts, top_k, hidden, intermediate, tokens } = args.shape;
-    let threads = candle_core::utils::barrier_pool().n_workers() + 1;
+    let threads = candle_moe_ops::hooks::cpu_threads();
     let device = args.device.to_possible_value().context("the device has a name")?;
     for (python, implementation) in args
         .python

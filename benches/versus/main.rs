@@ -59,7 +59,7 @@ struct Options {
 }
 
 fn threads() -> usize {
-    candle_core::utils::barrier_pool().n_workers() + 1
+    candle_moe_ops::hooks::cpu_threads()
 }
 
 /// Random rows with some to spare, so that each call can start at another one and route afresh.

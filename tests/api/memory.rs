@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use candle_core::{DType, Module, Result, Tensor, Var};
 use candle_moe_ops::{
-    ExpertWeights, Experts, Format, MoeConfig, MoeLayer, Router, Softmax, mul_mat_id,
+    ExpertWeights, Experts, Format, MoeConfig, MoeLayer, Router, Softmax, hooks, mul_mat_id,
 };
 use candle_nn::{VarBuilder, VarMap};
 
@@ -19,8 +19,8 @@ fn scratch(op: impl FnOnce() -> Result<Tensor>) -> Result<usize> {
 }
 
 fn alone(body: impl FnOnce() -> Result<()>) {
-    in_child(&[("CANDLE_NUM_THREADS", "2")], || {
-        candle_core::utils::barrier_pool();
+    in_child(&[], || {
+        hooks::set_cpu_threads(2);
         body().map(|()| String::new())
     });
 }

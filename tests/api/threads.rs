@@ -103,14 +103,9 @@ fn bits_do_not_depend_on_the_thread_count() {
     for (tier, _) in hooks::cpu_tiers().into_iter().filter(|tier| tier.1) {
         let digests = ["1", "3", "64"].map(|threads| {
             // The losses also run on rayon, through candle's ops.
-            let env = [
-                ("CANDLE_MOE_ISA", tier),
-                ("CANDLE_NUM_THREADS", threads),
-                ("RAYON_NUM_THREADS", threads),
-            ];
-            in_child(&env, || {
-                let pool = candle_core::utils::barrier_pool().n_workers() + 1;
-                assert_eq!(pool.to_string(), threads);
+            in_child(&[("CANDLE_MOE_ISA", tier), ("RAYON_NUM_THREADS", threads)], || {
+                hooks::set_cpu_threads(threads.parse()?);
+                assert_eq!(hooks::cpu_threads().to_string(), threads);
                 Ok(digest(&layers()?, 1)?.to_string())
             })
         });
@@ -144,6 +139,47 @@ fn calls_may_come_from_a_rayon_pool() -> Result<()> {
     }
     assert_eq!(candle_core::utils::with_threadpool(|| digest(&layers, 2))?, expected);
     Ok(())
+}
+
+#[test]
+fn calls_may_come_from_a_job_of_candles_barrier_pool() -> Result<()> {
+    let (layer, xs) = (random_layer(Format::Q4K)?, normal(1, &[70, 256])?);
+    let (expected, results) = (bits(&layer.forward(&xs)?)?, std::sync::Mutex::new(Vec::new()));
+    let pool = candle_core::utils::barrier_pool();
+    pool.execute(|_| {
+        let got = bits(&layer.forward(&xs).unwrap()).unwrap();
+        results.lock().unwrap().push(got);
+    });
+    assert_eq!(results.into_inner().unwrap(), vec![expected; pool.n_workers() + 1]);
+    Ok(())
+}
+
+#[test]
+fn the_thread_count_is_what_was_asked_up_to_the_usable_cores() {
+    let cores = std::thread::available_parallelism().unwrap().get();
+    for (candle, rayon, expected) in
+        [("1", "2", 1), ("2", "1", 2), ("", "1", 1), ("0", "2", 2), ("4096", "", 4096)]
+    {
+        let env = [("CANDLE_NUM_THREADS", candle), ("RAYON_NUM_THREADS", rayon)];
+        if let Some(got) = in_child(&env, || Ok(hooks::cpu_threads().to_string())) {
+            assert_eq!(got, cores.min(expected).to_string(), "{env:?}");
+        }
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_process_that_is_bound_to_one_core_uses_one_thread() {
+    in_child(&[("CANDLE_NUM_THREADS", ""), ("RAYON_NUM_THREADS", "")], || {
+        // SAFETY: an empty set is all zeros, and the call reads a whole one.
+        unsafe {
+            let mut set = std::mem::zeroed();
+            libc::CPU_SET(libc::sched_getcpu() as usize, &mut set);
+            assert_eq!(libc::sched_setaffinity(0, size_of_val(&set), &set), 0);
+        }
+        assert_eq!(hooks::cpu_threads(), 1);
+        Ok(String::new())
+    });
 }
 
 /// Gives a zero, and has no backward pass.

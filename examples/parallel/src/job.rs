@@ -21,8 +21,8 @@ pub struct Job {
     _universe: Universe,
 }
 
-/// candle sizes its pool for a whole machine, and the threads spin, so ranks that share a machine
-/// must divide its cores.
+/// A process sizes its thread pool for all the cores that it may use, so ranks that share a machine
+/// divide them.
 ///
 /// # Safety
 /// No other thread may be running: this sets an environment variable.
