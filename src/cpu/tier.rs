@@ -47,8 +47,11 @@ macro_rules! tiers {
 }
 
 tiers! {
-    "avx512" on "x86_64": Avx512(Avx512) = Avx512::detect();
-    "avx2" on "x86_64": Avx2(Avx2) = Avx2::detect();
+    "avx512" on "x86_64": Avx512(Avx512) = Avx512::detect(true).map(Avx512::with_any_bf16);
+    "avx512-vnni" on "x86_64": Avx512Vnni(Avx512) = Avx512::detect(true);
+    "avx512-bw" on "x86_64": Avx512Bw(Avx512) = Avx512::detect(false);
+    "avx-vnni" on "x86_64": AvxVnni(Avx2) = Avx2::detect(true);
+    "avx2" on "x86_64": Avx2(Avx2) = Avx2::detect(false);
     "neon-i8mm" on "aarch64": NeonI8mm(Neon) = Neon::detect(neon::I8MM);
     "neon-dotprod" on "aarch64": NeonDotprod(Neon) = Neon::detect(neon::DOTPROD);
     "neon" on "aarch64": Neon(Neon) = Neon::detect(neon::PLAIN);

@@ -1,12 +1,14 @@
 //! Activations in the form that a kernel multiplies them in, converted once for all experts.
 
+use std::sync::atomic::{AtomicUsize, Ordering::AcqRel};
+
 use candle_core::Result;
 
+use super::int8::Int8Row;
 use super::unpack::{self, Class, Unpack};
 use crate::cpu::buffer::Run;
-use crate::cpu::math::{self, ROUND};
-use crate::cpu::pool;
-use crate::cpu::simd::{CACHE_LINE, LANES, Lanes, PAIR_SUM, Simd};
+use crate::cpu::simd::{CACHE_LINE, Kernel, LANES, Lanes, Simd};
+use crate::cpu::{math, pool};
 use crate::format::Format;
 use crate::memory;
 use crate::spec::Matrices;
@@ -22,9 +24,19 @@ pub(in crate::cpu) enum Form {
     F32,
     Bf16,
     Int8,
-    /// [`Int8`](Self::Int8), scaled so that neighbours also sum to within ±[`PAIR_SUM`]. On Gaussian
+    /// [`Int8`](Self::Int8), scaled so that neighbours also sum to within ±`PAIR_SUM`. On Gaussian
     /// activations, that takes the NMSE of the rounding from 3e-5 to 5e-5.
     Int8Pairs,
+}
+
+struct FreeCode;
+
+impl Kernel for FreeCode {
+    type Output = u8;
+
+    fn run<S: Simd>(self, _: S) -> u8 {
+        S::FREE_CODE
+    }
 }
 
 impl Form {
@@ -34,67 +46,31 @@ impl Form {
             Format::BF16 if s.has_bf16_pairs() => Self::Bf16,
             Format::F32 | Format::F16 | Format::BF16 => Self::F32,
             format => match unpack::with_format!(format, U => <U as Unpack>::Class::MAX_CODE) {
-                max if max > S::FREE_CODE => Self::Int8Pairs,
+                max if max > s.with_best_dot(FreeCode) => Self::Int8Pairs,
                 _ => Self::Int8,
             },
         }
     }
 
-    fn block_bytes(self) -> usize {
-        match self {
-            Self::F32 => 4 * BLOCK,
-            Self::Bf16 => 2 * BLOCK,
-            Self::Int8 | Self::Int8Pairs => size_of::<Int8Block>(),
-        }
-    }
-
     /// An odd number of cache lines, so that rows do not compete for the same sets of L1.
     pub fn row_bytes(self, len: usize) -> usize {
-        ((len.div_ceil(BLOCK) * self.block_bytes()).div_ceil(CACHE_LINE) | 1) * CACHE_LINE
-    }
-}
-
-/// 32 activations, each about `scale * code`. A NaN or infinite one makes the sums NaN.
-#[repr(C)]
-pub(super) struct Int8Block {
-    /// Within ±127.
-    pub codes: [i8; BLOCK],
-    pub scale: f32,
-    /// The sum of the codes, which a weight format's offset multiplies.
-    pub sum: f32,
-    pub half_sums: [f32; 2],
-}
-
-impl Int8Block {
-    #[inline(always)]
-    fn new<S: Simd>(s: S, halves: [S::F; 2], pairs: bool) -> Self {
-        let mut largest = s.max(math::abs(s, halves[0]), math::abs(s, halves[1]));
-        if const { S::FREE_CODE < u8::MAX } && pairs {
-            // Rounding two values adds less than 1 to a sum that is just short of the limit.
-            const SHARE: f32 = 127.0 / (PAIR_SUM as f32 - 1e-4);
-            for half in halves {
-                let values = s.to_array(half);
-                let swapped = s.load(&Lanes(std::array::from_fn(|lane| values[lane ^ 1])));
-                largest = s.max(s.mul(math::abs(s, s.add(half, swapped)), s.splat(SHARE)), largest);
-            }
-        }
-        let largest = s.reduce_max(largest);
-        let largest = largest.max(127.0 * f32::MIN_POSITIVE);
-        let (mut codes, mut half_sums) = ([[0; LANES]; 2], [0.0; 2]);
-        for half in 0..2 {
-            let shifted = s.mul_add(halves[half], s.splat(127.0 / largest), s.splat(ROUND));
-            half_sums[half] = s.reduce_sum(s.sub(shifted, s.splat(ROUND)));
-            codes[half] = s.narrow_u8(s.and(s.to_bits(shifted), s.splat_int(255)));
-        }
-        let sum = half_sums[0] + half_sums[1];
-        Self { codes: bytemuck::cast(codes), scale: largest / 127.0, sum, half_sums }
+        let blocks = len.div_ceil(BLOCK);
+        let bytes = match self {
+            Self::F32 => 4 * BLOCK * blocks,
+            Self::Bf16 => 2 * BLOCK * blocks,
+            Self::Int8 | Self::Int8Pairs => Int8Row::bytes(blocks),
+        };
+        (bytes.div_ceil(CACHE_LINE) | 1) * CACHE_LINE
     }
 }
 
 /// Rows of activations that the threads of a call fill, and later read.
 pub(in crate::cpu) struct Inputs {
     pub form: Form,
+    len: usize,
     row_bytes: usize,
+    /// The blocks written so far of each 8-bit row. Whoever writes the last finishes the row.
+    written: Vec<AtomicUsize>,
     start: *mut u8,
     _memory: Vec<u8>,
 }
@@ -112,7 +88,10 @@ impl Inputs {
         )?;
         let start = memory.as_mut_ptr();
         let start = start.wrapping_add(start.addr().wrapping_neg() % CACHE_LINE);
-        Ok(Self { form, row_bytes, start, _memory: memory })
+        let counted = if matches!(form, Form::Int8 | Form::Int8Pairs) { rows } else { 0 };
+        let mut written = memory::reserve(counted, false)?;
+        written.resize_with(counted, AtomicUsize::default);
+        Ok(Self { form, len, row_bytes, written, start, _memory: memory })
     }
 
     /// Converts `rows` rows of `len` entries.
@@ -160,25 +139,31 @@ impl Inputs {
     ///
     /// # Safety
     /// `first` is a multiple of [`BLOCK`], those blocks lie within a row of these inputs, and no
-    /// other thread uses them.
+    /// other call writes them.
     #[inline(always)]
     pub unsafe fn write<S: Simd>(&self, s: S, row: usize, first: usize, values: &[Lanes]) {
-        for (block, pair) in (first / BLOCK..).zip(values.chunks(2)) {
-            let halves = [s.load(&pair[0]), s.load(pair.get(1).unwrap_or(&Lanes::ZERO))];
-            let to = self.row(row).cast_mut().wrapping_add(block * self.form.block_bytes());
-            // SAFETY: the caller's promise. Rows start on cache lines, so blocks are aligned.
-            unsafe {
+        let to = self.row(row).cast_mut();
+        // SAFETY: the caller's promise. Rows start on cache lines, so blocks are aligned. The count
+        // orders the other threads' writes of a row before its finishing.
+        unsafe {
+            for (block, pair) in (first / BLOCK..).zip(values.chunks(2)) {
+                let halves = [s.load(&pair[0]), s.load(pair.get(1).unwrap_or(&Lanes::ZERO))];
                 match self.form {
-                    Form::F32 => to.cast::<[S::F; 2]>().write(halves),
+                    Form::F32 => to.cast::<[S::F; 2]>().add(block).write(halves),
                     Form::Bf16 => to
                         .cast::<[[u16; LANES]; 2]>()
+                        .add(block)
                         .write([math::narrow_bf16(s, halves[0]), math::narrow_bf16(s, halves[1])]),
-                    Form::Int8 | Form::Int8Pairs => to.cast::<Int8Block>().write(Int8Block::new(
-                        s,
-                        halves,
-                        self.form == Form::Int8Pairs,
-                    )),
+                    form => {
+                        Int8Row::new(to, self.len).write(s, block, halves, form == Form::Int8Pairs)
+                    }
                 }
+            }
+            let blocks = values.len().div_ceil(2);
+            if let Some(written) = self.written.get(row)
+                && written.fetch_add(blocks, AcqRel) + blocks == self.len.div_ceil(BLOCK)
+            {
+                Int8Row::new(to, self.len).finish();
             }
         }
     }

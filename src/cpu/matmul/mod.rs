@@ -6,7 +6,9 @@
 mod dense;
 mod exact;
 pub(super) mod inputs;
+mod int8;
 mod quantized;
+mod runs;
 mod streams;
 mod strided;
 mod unpack;

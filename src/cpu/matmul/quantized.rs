@@ -1,63 +1,23 @@
 //! Quantised weights times 8-bit activations.
 //!
-//! A tile is one panel, a row to a lane, by a few tokens. For each run of 32 weights it takes exact
-//! integer dot products and scales them into one f32 sum. With few tokens, blocks are unpacked in
-//! registers as they stream in. With more, a chunk of the panel is unpacked into L1 once, with its
+//! A tile is one or two panels, a row to a lane, by a few tokens. With few tokens, blocks are
+//! unpacked in registers as they stream in. With more, a chunk is unpacked into L1 once, with its
 //! integers and scales unchanged, so both ways give the same bits.
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
-use super::inputs::Int8Block;
+use super::int8::Int8Row;
+use super::runs::{Packed, Run, accumulate, for_each_run};
 use super::streams::{Chunk, Walk, for_each_chunk};
-use super::unpack::{Block, Class, Header, Unpack};
+use super::unpack::{Block, Class, Unpack};
 use super::{Product, for_each_tile};
-use crate::cpu::simd::{Dot, Kernel, Lanes, Simd, unroll};
+use crate::cpu::simd::{Kernel, Lanes, Simd, unroll};
 
 /// Runs of 32 weights in a chunk that is unpacked in registers: as many as the longest block has.
 const DIRECT_RUNS: usize = 8;
-/// Runs in a chunk that is staged: 12 KiB.
+/// Runs that are staged at a time, of all a tile's panels: 12 KiB.
 const STAGED_RUNS: usize = 16;
-
-const fn is_signed<S: Simd, C: Class>() -> bool {
-    C::MAX_CODE > 127 && S::SIGNED_CODES
-}
-
-/// A run of 32 weights of 16 rows, in the form that the tier multiplies.
-trait Run<S: Simd> {
-    fn codes(&self, word: usize) -> S::I;
-    fn scale(&self, group: usize) -> (S::F, S::F);
-}
-
-struct Packed<'a, S: Simd, U> {
-    s: S,
-    block: Block<S>,
-    header: &'a Header<S>,
-    run: usize,
-    format: PhantomData<U>,
-}
-
-impl<S: Simd, U: Unpack> Run<S> for Packed<'_, S, U> {
-    #[inline(always)]
-    fn codes(&self, word: usize) -> S::I {
-        let (s, codes) = (self.s, U::codes(self.block, self.run, word));
-        if const { is_signed::<S, U::Class>() } {
-            s.xor(codes, s.splat_int(0x8080_8080_u32 as i32))
-        } else {
-            codes
-        }
-    }
-
-    #[inline(always)]
-    fn scale(&self, group: usize) -> (S::F, S::F) {
-        let s = self.s;
-        let (scale, offset) = U::scale(s, self.header, self.run * (32 / U::Class::GROUP) + group);
-        if const { is_signed::<S, U::Class>() } {
-            return (scale, s.mul_add(scale, s.splat(128.0), offset));
-        }
-        (scale, offset)
-    }
-}
 
 /// A run that prefetches as many bytes as it holds as its words are read: memory serves an even
 /// flow of requests faster than bursts.
@@ -105,70 +65,8 @@ impl<S: Simd> Run<S> for Written<'_, S> {
     }
 }
 
-/// Adds one run's products to `sums`.
-///
 /// # Safety
-/// Each of `xs` has a block number `index`.
-#[inline(always)]
-unsafe fn accumulate<S: Simd, C: Class, const T: usize>(
-    s: S,
-    run: &impl Run<S>,
-    (xs, index): ([*const u8; T], usize),
-    sums: &mut [S::F; T],
-) {
-    // SAFETY: the caller's promise.
-    let blocks: [&Int8Block; T] =
-        std::array::from_fn(|t| unsafe { &*xs[t].cast::<Int8Block>().add(index) });
-    let dot = Dot { words: C::GROUP / 4, max: C::MAX_CODE };
-    unroll!(group in [0, 1] {
-        if group * C::GROUP < 32 {
-            let codes = std::array::from_fn(|t| blocks[t].codes[group * C::GROUP..].as_ptr());
-            let first = group * dot.words;
-            // SAFETY: a group's codes lie within the block. Only one whose sums are NaN, and so
-            // whose products do not matter, can hold -128.
-            let dots = unsafe { s.dot::<T>(dot, #[inline(always)] |word| run.codes(first + word), codes) };
-            let (scale, offset) = run.scale(group);
-            for t in 0..T {
-                let sum = if C::GROUP == 32 { blocks[t].sum } else { blocks[t].half_sums[group] };
-                let total = s.mul_add(s.to_float(dots[t]), scale, s.mul(offset, s.splat(sum)));
-                sums[t] = s.settle(s.mul_add(total, s.splat(blocks[t].scale), sums[t]));
-            }
-        }
-    });
-}
-
-/// Calls `body` with each of `runs` runs from `start` on, and its number.
-///
-/// # Safety
-/// Those runs are whole blocks of `U` within a panel.
-#[inline(always)]
-unsafe fn for_each_run<S: Simd, U: Unpack>(
-    s: S,
-    start: *const u8,
-    runs: usize,
-    mut body: impl FnMut(usize, &Packed<S, U>),
-) {
-    for index in 0..runs / U::RUNS {
-        // SAFETY: the caller's promise.
-        let block = unsafe { Block::new(s, start.add(index * U::BYTES)) };
-        let header = &U::header(block);
-        if const { U::RUNS == 1 } {
-            body(index, &Packed { s, block, header, run: 0, format: PhantomData });
-        } else {
-            // Up to four runs share bytes, and unrolling them fixes their shifts. Each reads those bytes
-            // afresh: with the address in view, the compiler would keep them by spilling them.
-            for quad in 0..U::RUNS / 4 {
-                unroll!(run in [4 * quad, 4 * quad + 1, 4 * quad + 2, 4 * quad + 3] {
-                    let block = std::hint::black_box(block);
-                    body(index * U::RUNS + run, &Packed { s, block, header, run, format: PhantomData });
-                });
-            }
-        }
-    }
-}
-
-/// # Safety
-/// `product`'s panels of `U` are readable, and its `xs` are rows of `Inputs` in their `Form`.
+/// `product`'s panels of `U` are readable, and its `xs` are whole rows of `Inputs` in their `Form`.
 pub(super) unsafe fn multiply<S: Simd, U: Unpack>(s: S, product: Product, out: &mut [Lanes]) {
     struct Multiply<'a, U>(Product<'a>, &'a mut [Lanes], PhantomData<U>);
 
@@ -176,51 +74,55 @@ pub(super) unsafe fn multiply<S: Simd, U: Unpack>(s: S, product: Product, out: &
         type Output = ();
 
         fn run<S: Simd>(self, s: S) {
+            let Self(product, out, _) = self;
+            out.fill(Lanes::ZERO);
             // SAFETY: the promise of `multiply`'s caller.
-            unsafe { multiply_on::<S, U>(s, self.0, self.1) }
+            unsafe {
+                match product.xs.len() {
+                    1 => direct::<S, U, 1>(s, product, out),
+                    2 if const { S::DIRECT_TOKENS >= 2 } => direct::<S, U, 2>(s, product, out),
+                    3 if const { S::DIRECT_TOKENS >= 3 } => direct::<S, U, 3>(s, product, out),
+                    4 if const { S::DIRECT_TOKENS >= 4 } => direct::<S, U, 4>(s, product, out),
+                    _ if const { S::TILE.panels == 2 } => staged::<S, U, 2>(s, product, out),
+                    _ if const { S::TILE.panels == 1 } => staged::<S, U, 1>(s, product, out),
+                    _ => unreachable!("a tile has one or two panels"),
+                }
+                for (&x, out) in product.xs.iter().zip(out.chunks_mut(product.panels())) {
+                    for (run, block) in Int8Row::new(x, product.k).residuals() {
+                        add_run::<S, U>(s, product, run, (&raw const block).cast(), out);
+                    }
+                }
+            }
         }
     }
     s.with_best_dot(Multiply::<U>(product, out, PhantomData));
 }
 
+/// Adds each panel's run number `run` times `x` to `out`.
+///
 /// # Safety
-/// As [`multiply`].
-unsafe fn multiply_on<S: Simd, U: Unpack>(s: S, product: Product, out: &mut [Lanes]) {
-    let (panels, xs) = (product.panels(), product.xs);
-    out.fill(Lanes::ZERO);
-    // SAFETY: the caller's promise.
-    unsafe {
-        match xs.len() {
-            1 => return direct::<S, U, 1>(s, product, out),
-            2 if const { S::DIRECT_TOKENS >= 2 } => return direct::<S, U, 2>(s, product, out),
-            3 if const { S::DIRECT_TOKENS >= 3 } => return direct::<S, U, 3>(s, product, out),
-            4 if const { S::DIRECT_TOKENS >= 4 } => return direct::<S, U, 4>(s, product, out),
-            _ => {}
-        }
-    }
-
-    let mut staged = [const { Staged::<S>::UNWRITTEN }; STAGED_RUNS];
-    // The staging and the tiles share the prefetching.
-    let pace = Walk::pace(U::RUN_BYTES, 1 + xs.len().div_ceil(S::PANEL_TOKENS));
-    for_each_chunk(
-        product,
-        U::RUN_BYTES,
-        STAGED_RUNS,
-        |Chunk { panel, first, runs, start, mut ahead }| {
-            let staged = &mut staged[..runs];
-            // SAFETY: the chunk is whole blocks of the panel, and the tiles read what was staged.
-            unsafe {
-                stage::<S, U>(s, start, staged, (ahead, pace));
-                for_each_tile!(xs.len(), S::PANEL_TOKENS, |T, token| {
-                    ahead.skip(runs * pace);
-                    let out = &mut out[token * panels + panel..];
-                    Tiles { staged, first, ahead, pace }.run::<U::Class, T>(
-                        s,
-                        &xs[token..],
-                        out,
-                        panels,
-                    );
-                });
+/// As [`multiply`]; the panels have that run, and `x` is a block in their `Form`.
+unsafe fn add_run<S: Simd, U: Unpack>(
+    s: S,
+    product: Product,
+    run: usize,
+    x: *const u8,
+    out: &mut [Lanes],
+) {
+    let start = product.weights.wrapping_add(run / U::RUNS * U::BYTES);
+    s.run(
+        #[inline(always)]
+        move || {
+            for (panel, out) in out.iter_mut().enumerate() {
+                let mut sums = [[s.load(out)]];
+                // SAFETY: the caller's promise.
+                unsafe {
+                    let block = Block::new(s, start.add(panel * product.stride));
+                    let header = U::header(block);
+                    let run = Packed::<S, U>::new(s, block, &header, run % U::RUNS);
+                    accumulate::<S, U::Class, 1, 1>(s, &[run], ([x], 0), &mut sums);
+                }
+                s.store(out, sums[0][0]);
             }
         },
     );
@@ -239,30 +141,55 @@ unsafe fn direct<S: Simd, U: Unpack, const T: usize>(s: S, product: Product, out
                 DIRECT_RUNS,
                 #[inline(always)]
                 // SAFETY: the caller's promise; the chunk is whole blocks of the panel.
-                |chunk| unsafe {
-                    add_chunk::<S, U, T>(s, chunk, xs, &mut out[chunk.panel..], panels)
-                },
+                |chunk| unsafe { add_chunk::<S, U, T>(s, chunk, xs, out, panels) },
             );
         },
     );
 }
 
-/// Adds the products with `xs` to every `stride`-th vector of `out`.
+/// The sums of `panels` for `T` tokens, whose rows of `out` are `stride` apart.
+#[inline(always)]
+fn load_sums<S: Simd, const P: usize, const T: usize>(
+    s: S,
+    out: &[Lanes],
+    (panels, stride): ([usize; P], usize),
+) -> [[S::F; P]; T] {
+    let mut sums = [[s.splat(0.0); P]; T];
+    for t in 0..T {
+        for p in 0..P {
+            sums[t][p] = s.load(&out[t * stride + panels[p]]);
+        }
+    }
+    sums
+}
+
+#[inline(always)]
+fn store_sums<S: Simd, const P: usize, const T: usize>(
+    s: S,
+    out: &mut [Lanes],
+    (panels, stride): ([usize; P], usize),
+    sums: [[S::F; P]; T],
+) {
+    for t in 0..T {
+        for p in 0..P {
+            s.store(&mut out[t * stride + panels[p]], sums[t][p]);
+        }
+    }
+}
+
+/// Adds the products with `xs` to `out`, which has `stride` vectors for each.
 ///
 /// # Safety
 /// `chunk` is whole blocks of `U`, and `xs` have blocks for its runs.
 #[inline(always)]
 unsafe fn add_chunk<S: Simd, U: Unpack, const T: usize>(
     s: S,
-    Chunk { first, runs, start, mut ahead, .. }: Chunk,
+    Chunk { panels, first, runs, starts: [start], mut ahead }: Chunk<1>,
     xs: [*const u8; T],
     out: &mut [Lanes],
     stride: usize,
 ) {
-    let mut sums = [s.splat(0.0); T];
-    for t in 0..T {
-        sums[t] = s.load(&out[t * stride]);
-    }
+    let mut sums = load_sums(s, out, (panels, stride));
     // SAFETY: the caller's promise.
     unsafe {
         for_each_run::<S, U>(
@@ -271,23 +198,50 @@ unsafe fn add_chunk<S: Simd, U: Unpack, const T: usize>(
             runs,
             #[inline(always)]
             |index, run| {
-                let run = &Prefetching(run, ahead);
-                accumulate::<S, U::Class, T>(s, run, (xs, first + index), &mut sums);
+                let run = &[Prefetching(run, ahead)];
+                accumulate::<S, U::Class, 1, T>(s, run, (xs, first + index), &mut sums);
                 ahead.skip(U::RUN_BYTES);
             },
         );
     }
-    for t in 0..T {
-        s.store(&mut out[t * stride], sums[t]);
-    }
+    store_sums(s, out, (panels, stride), sums);
 }
 
 /// # Safety
+/// As [`multiply`].
+unsafe fn staged<S: Simd, U: Unpack, const P: usize>(s: S, product: Product, out: &mut [Lanes]) {
+    const { assert!((STAGED_RUNS / P).is_multiple_of(U::RUNS)) };
+    let (stride, xs) = (product.panels(), product.xs);
+    let mut staged = [const { Staged::<S>::UNWRITTEN }; STAGED_RUNS];
+    let (staged, _) = staged.as_chunks_mut::<P>();
+    // The staging and the tiles share the prefetching.
+    let pace = Walk::pace(P * U::RUN_BYTES, P + xs.len().div_ceil(S::TILE.tokens));
+    for_each_chunk(product, U::RUN_BYTES, STAGED_RUNS / P, |chunk: Chunk<P>| {
+        let Chunk { panels, first, runs, starts, mut ahead } = chunk;
+        let staged = &mut staged[..runs];
+        // SAFETY: the chunk is whole blocks of its panels, and the tiles read what was staged.
+        unsafe {
+            for (panel, start) in starts.into_iter().enumerate() {
+                stage::<S, U, P>(s, start, (staged, panel), (ahead, pace));
+                ahead.skip(runs * pace);
+            }
+            for_each_tile!(xs.len(), S::TILE.tokens, |T, token| {
+                let tile = Tile { staged, panels, first, ahead, pace };
+                tile.run::<U::Class, T>(s, &xs[token..], &mut out[token * stride..], stride);
+                ahead.skip(runs * pace);
+            });
+        }
+    });
+}
+
+/// Unpacks runs into place `panel` of each of `staged`.
+///
+/// # Safety
 /// `staged.len()` runs from `start` on are whole blocks of `U` within a panel.
-unsafe fn stage<S: Simd, U: Unpack>(
+unsafe fn stage<S: Simd, U: Unpack, const P: usize>(
     s: S,
     start: *const u8,
-    staged: &mut [Staged<S>],
+    (staged, panel): (&mut [[Staged<S>; P]], usize),
     (ahead, pace): (Walk, usize),
 ) {
     // SAFETY: the caller's promise.
@@ -302,7 +256,7 @@ unsafe fn stage<S: Simd, U: Unpack>(
                 #[inline(always)]
                 |index, run| {
                     ahead.step(s, pace);
-                    let to = &mut staged[index];
+                    let to = &mut staged[index][panel % P];
                     unroll!(word in [0, 1, 2, 3, 4, 5, 6, 7] {
                         to.codes[word].write(run.codes(word));
                     });
@@ -315,17 +269,18 @@ unsafe fn stage<S: Simd, U: Unpack>(
     );
 }
 
-/// Staged runs from number `first` on. For each, a tile prefetches `pace` more bytes.
+/// Staged runs of `panels`, from number `first` on. For each, a tile prefetches `pace` more bytes.
 #[derive(Clone, Copy)]
-struct Tiles<'a, S: Simd> {
-    staged: &'a [Staged<S>],
+struct Tile<'a, S: Simd, const P: usize> {
+    staged: &'a [[Staged<S>; P]],
+    panels: [usize; P],
     first: usize,
     ahead: Walk,
     pace: usize,
 }
 
-impl<S: Simd> Tiles<'_, S> {
-    /// Adds the products with the first `T` of `xs` to every `stride`-th vector of `out`.
+impl<S: Simd, const P: usize> Tile<'_, S, P> {
+    /// Adds the products with the first `T` of `xs` to `out`, which has `stride` vectors for each.
     ///
     /// # Safety
     /// The runs were staged from a format of class `C`, and `xs` have blocks for them.
@@ -340,19 +295,14 @@ impl<S: Simd> Tiles<'_, S> {
         s.run(
             #[inline(always)]
             move || {
-                let mut sums = [s.splat(0.0); T];
-                for t in 0..T {
-                    sums[t] = s.load(&out[t * stride]);
-                }
-                let mut ahead = self.ahead;
-                for (index, run) in (self.first..).zip(self.staged) {
+                let (mut sums, mut ahead) = (load_sums(s, out, (self.panels, stride)), self.ahead);
+                for (index, runs) in (self.first..).zip(self.staged) {
                     ahead.step(s, self.pace);
+                    let runs = &std::array::from_fn(|p| Written(&runs[p]));
                     // SAFETY: the caller's promise.
-                    unsafe { accumulate::<S, C, T>(s, &Written(run), (xs, index), &mut sums) };
+                    unsafe { accumulate::<S, C, P, T>(s, runs, (xs, index), &mut sums) };
                 }
-                for t in 0..T {
-                    s.store(&mut out[t * stride], sums[t]);
-                }
+                store_sums(s, out, (self.panels, stride), sums);
             },
         );
     }

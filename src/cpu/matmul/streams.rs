@@ -10,43 +10,49 @@ const STREAMS: usize = 2;
 /// Runs by which prefetching leads. A block's scales may lie at its end, so one block is too few.
 const AHEAD: usize = 16;
 
-/// Runs `first..first + runs` of a panel, which lie from `start` on.
+/// Runs `first..first + runs` of `P` panels, which lie from `starts` on. Where the panels run out,
+/// the first stands in.
 #[derive(Clone, Copy)]
-pub(super) struct Chunk {
-    pub panel: usize,
+pub(super) struct Chunk<const P: usize> {
+    pub panels: [usize; P],
     pub first: usize,
     pub runs: usize,
-    pub start: *const u8,
+    pub starts: [*const u8; P],
     /// To be walked, meanwhile, for as many bytes as the chunk has.
     pub ahead: Walk,
 }
 
-/// Calls `body` with each chunk of at most `most` runs.
+/// Calls `body` with each chunk of at most `most` runs, whose panels are in different streams.
 #[inline(always)]
-pub(super) fn for_each_chunk(
+pub(super) fn for_each_chunk<const P: usize>(
     product: Product,
     run_bytes: usize,
     most: usize,
-    mut body: impl FnMut(Chunk),
+    mut body: impl FnMut(Chunk<P>),
 ) {
-    let (panels, all_runs) = (product.panels(), product.k / 32);
-    let share = panels.div_ceil(STREAMS);
+    let (count, all_runs) = (product.panels(), product.k / 32);
+    let share = count.div_ceil(STREAMS);
     let apart = share * product.stride;
     for row in 0..share {
         for first in (0..all_runs).step_by(most) {
-            let (runs, offset) =
-                (most.min(all_runs - first), row * product.stride + first * run_bytes);
-            let ahead = offset + AHEAD * run_bytes;
+            let runs = most.min(all_runs - first);
+            let ahead = row * product.stride + (first + AHEAD) * run_bytes;
             let at = match ahead.checked_sub(apart) {
                 Some(beyond) => product.next.wrapping_add(beyond),
                 None => product.weights.wrapping_add(ahead),
             };
             let (mut ahead, mut panel) = (Walk { at, apart }, row);
-            let mut start = product.weights.wrapping_add(offset);
-            while panel < panels {
-                body(Chunk { panel, first, runs, start, ahead });
-                ahead.skip(runs * run_bytes);
-                (panel, start) = (panel + share, start.wrapping_add(apart));
+            while panel < count {
+                let panels: [_; P] = std::array::from_fn(|p| match panel + p * share {
+                    other if other < count => other,
+                    _ => panel,
+                });
+                let starts = std::array::from_fn(|p| {
+                    product.weights.wrapping_add(panels[p] * product.stride + first * run_bytes)
+                });
+                body(Chunk { panels, first, runs, starts, ahead });
+                ahead.skip(P * runs * run_bytes);
+                panel += P * share;
             }
         }
     }

@@ -1,19 +1,28 @@
-//! AVX2, FMA and F16C: a vector is two registers.
+//! AVX2, FMA and F16C, alone or with AVX-VNNI: a vector is two registers.
 
-use std::arch::{asm, x86_64::*};
+use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::x86::{max_of_eight, sum_of_eight, sum_of_halves};
-use super::{Dot, LANE_NUMBERS, LANES, PAIR_SUM, Simd, features, intrinsics, unroll};
+use super::x86_dot::{FREE_CODE_WITHOUT_VNNI, dots};
+use super::{Dot, Kernel, LANE_NUMBERS, LANES, Simd, intrinsics};
 
-features!(is_x86_feature_detected: "avx2", "fma", "f16c", "bmi1", "popcnt");
+mod plain {
+    super::super::features!(is_x86_feature_detected: "avx2", "fma", "f16c", "bmi1", "popcnt");
+}
+mod vnni {
+    super::super::features!(is_x86_feature_detected: "avx2", "fma", "f16c", "bmi1", "popcnt", "avxvnni");
+}
 
+/// Compiled with or without `VNNI`. The CPU has it if either that or the field says so.
 #[derive(Clone, Copy)]
-pub(crate) struct Avx2(());
+pub(crate) struct Avx2<const VNNI: bool = false> {
+    vnni: bool,
+}
 
 impl Avx2 {
-    pub fn detect() -> Option<Self> {
-        detected().then_some(Self(()))
+    pub fn detect(vnni: bool) -> Option<Self> {
+        (if vnni { vnni::detected() } else { plain::detected() }).then_some(Self { vnni })
     }
 }
 
@@ -25,18 +34,9 @@ macro_rules! both {
     ($op:expr, $($vector:expr),*) => { [$op($($vector[0]),*), $op($($vector[1]),*)] };
 }
 
-/// Hides `sum` from the optimiser, which would otherwise turn chains of integer additions into
-/// trees and spill their operands.
-#[target_feature(enable = "avx2")]
-#[inline]
-fn pin(mut sum: __m256i) -> __m256i {
-    // SAFETY: the template holds no instruction.
-    unsafe { asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
-    sum
-}
-
-// SAFETY: only `detect` makes a token, and the types are pairs of 32-byte registers.
-unsafe impl Simd for Avx2 {
+// SAFETY: only `detect` and `with_best_dot` make a token, neither above what was detected, and the
+// types are pairs of 32-byte registers.
+unsafe impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type F = F;
     type I = I;
     type Mask = F;
@@ -46,13 +46,17 @@ unsafe impl Simd for Avx2 {
     const REGISTERS: usize = 16;
     const PANEL_TOKENS: usize = 4;
     const DIRECT_TOKENS: usize = 2;
-    /// Eight words of such codes cannot overflow a 16-bit sum.
-    const FREE_CODE: u8 = 15;
+    const FREE_CODE: u8 = if VNNI { u8::MAX } else { FREE_CODE_WITHOUT_VNNI };
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
         // SAFETY: `self` proves the features.
-        unsafe { enter(kernel) }
+        unsafe { if const { VNNI } { vnni::enter(kernel) } else { plain::enter(kernel) } }
+    }
+
+    #[inline(always)]
+    fn with_best_dot<K: Kernel>(self, kernel: K) -> K::Output {
+        if self.vnni { kernel.run(Avx2::<true> { vnni: true }) } else { kernel.run(self) }
     }
 
     intrinsics! {
@@ -131,8 +135,6 @@ unsafe impl Simd for Avx2 {
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }
 
-    /// `vpmaddubsw` gives 16-bit sums of two products. They are added in 16 bits for as many words
-    /// as cannot overflow, and only then widened.
     #[inline(always)]
     unsafe fn dot<const T: usize>(
         self,
@@ -140,32 +142,8 @@ unsafe impl Simd for Avx2 {
         codes: impl Fn(usize) -> I,
         xs: [*const i8; T],
     ) -> [I; T] {
-        let pair = if dot.max > Self::FREE_CODE { PAIR_SUM as usize } else { 2 * 127 };
-        let depth = (1 << (i16::MAX as usize / (pair * dot.max as usize)).ilog2()).min(dot.words);
-        // SAFETY: `self` proves the features, and the caller that `dot.words` words are readable.
-        unsafe {
-            let (zero, ones) = ([[_mm256_setzero_si256(); 2]; T], [_mm256_set1_epi16(1); 2]);
-            let (mut wide, mut narrow) = (zero, zero);
-            unroll!(word in [0, 1, 2, 3, 4, 5, 6, 7] {
-                if word < dot.words {
-                    let codes = codes(word);
-                    for t in 0..T {
-                        let x = _mm256_set1_epi32(xs[t].cast::<i32>().add(word).read_unaligned());
-                        let mut sums = both!(_mm256_maddubs_epi16, codes, [x; 2]);
-                        if !word.is_multiple_of(depth) {
-                            sums = both!(_mm256_add_epi16, narrow[t], sums);
-                        }
-                        if (word + 1).is_multiple_of(depth) {
-                            let sums = both!(_mm256_madd_epi16, sums, ones);
-                            wide[t] = both!(pin, self.add_int(wide[t], sums));
-                        } else {
-                            narrow[t] = both!(pin, sums);
-                        }
-                    }
-                }
-            });
-            wide
-        }
+        // SAFETY: `self` proves the features, and the caller the rest.
+        unsafe { dots::<_, VNNI, 2, T>(dot, codes, xs) }
     }
 
     #[inline(always)]

@@ -1,21 +1,35 @@
-//! AVX-512 with VNNI, and its BF16 products where the CPU has them: a vector is one register.
+//! AVX-512, alone or with its VNNI and BF16 products: a vector is one register.
 
 use std::arch::{asm, x86_64::*};
 use std::mem::transmute;
 
 use super::x86::{max_of_eight, sum_of_eight, sum_of_halves};
-use super::{Dot, LANES, Simd, features, intrinsics, unroll};
+use super::x86_dot::{FREE_CODE_WITHOUT_VNNI, dots};
+use super::{Dot, Kernel, LANES, Simd, Tile, intrinsics};
 
-features!(is_x86_feature_detected: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni", "bmi1", "popcnt");
+mod plain {
+    super::super::features!(is_x86_feature_detected: "avx512f", "avx512bw", "avx512dq", "avx512vl", "bmi1", "popcnt");
+}
+mod vnni {
+    super::super::features!(is_x86_feature_detected: "avx512f", "avx512bw", "avx512dq", "avx512vl", "bmi1", "popcnt", "avx512vnni");
+}
 
+/// Compiled with or without `VNNI`. The CPU has it if either that or the field says so.
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512 {
+pub(crate) struct Avx512<const VNNI: bool = false> {
+    vnni: bool,
     bf16: bool,
 }
 
 impl Avx512 {
-    pub fn detect() -> Option<Self> {
-        detected().then(|| Self { bf16: is_x86_feature_detected!("avx512bf16") })
+    pub fn detect(vnni: bool) -> Option<Self> {
+        let detected = if vnni { vnni::detected() } else { plain::detected() };
+        detected.then_some(Self { vnni, bf16: false })
+    }
+
+    /// Also uses the BF16 products, if the CPU has them.
+    pub fn with_any_bf16(self) -> Self {
+        Self { bf16: is_x86_feature_detected!("avx512bf16"), ..self }
     }
 }
 
@@ -42,8 +56,9 @@ unsafe fn dot_bf16(a: F, b: F, mut sum: F) -> F {
     sum
 }
 
-// SAFETY: only `detect` makes a token, and the types are 64-byte registers.
-unsafe impl Simd for Avx512 {
+// SAFETY: only `detect` and `with_best_dot` make a token, neither above what was detected, and the
+// types are 64-byte registers.
+unsafe impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type F = F;
     type I = I;
     type Mask = __mmask16;
@@ -52,12 +67,21 @@ unsafe impl Simd for Avx512 {
     const PART_LANES: usize = 16;
     const REGISTERS: usize = 32;
     const PANEL_TOKENS: usize = 8;
-    const DIRECT_TOKENS: usize = 4;
+    /// 12 integer sums and 12 float sums, with half the broadcasts that one panel would need.
+    const TILE: Tile = Tile { panels: 2, tokens: 6 };
+    const DIRECT_TOKENS: usize = if VNNI { 4 } else { 2 };
+    const FREE_CODE: u8 = if VNNI { u8::MAX } else { FREE_CODE_WITHOUT_VNNI };
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
         // SAFETY: `self` proves the features.
-        unsafe { enter(kernel) }
+        unsafe { if const { VNNI } { vnni::enter(kernel) } else { plain::enter(kernel) } }
+    }
+
+    #[inline(always)]
+    fn with_best_dot<K: Kernel>(self, kernel: K) -> K::Output {
+        let Self { vnni, bf16 } = self;
+        if vnni { kernel.run(Avx512::<true> { vnni, bf16 }) } else { kernel.run(self) }
     }
 
     intrinsics! {
@@ -136,20 +160,32 @@ unsafe impl Simd for Avx512 {
         codes: impl Fn(usize) -> I,
         xs: [*const i8; T],
     ) -> [I; T] {
-        let mut sums = [self.splat_int(0); T];
-        unroll!(word in [0, 1, 2, 3, 4, 5, 6, 7] {
-            if word < dot.words {
-                let codes = codes(word);
-                for t in 0..T {
-                    // SAFETY: `self` proves the features, and the caller that the word is readable.
-                    unsafe {
-                        let x = self.splat_int(xs[t].cast::<i32>().add(word).read_unaligned());
-                        sums[t] = _mm512_dpbusd_epi32(sums[t], codes, x);
+        // SAFETY: the caller's promise.
+        unsafe { self.dots::<1, T>(dot, |_, word| codes(word), xs) }.map(|[sums]| sums)
+    }
+
+    #[inline(always)]
+    unsafe fn dots<const P: usize, const T: usize>(
+        self,
+        dot: Dot,
+        codes: impl Fn(usize, usize) -> I,
+        xs: [*const i8; T],
+    ) -> [[I; P]; T] {
+        // SAFETY: `self` proves the features, and the caller the rest.
+        unsafe {
+            dots::<_, VNNI, P, T>(
+                dot,
+                #[inline(always)]
+                |word| {
+                    let mut all = [self.splat_int(0); P];
+                    for (panel, one) in all.iter_mut().enumerate() {
+                        *one = codes(panel, word);
                     }
-                }
-            }
-        });
-        sums
+                    all
+                },
+                xs,
+            )
+        }
     }
 
     #[inline(always)]

@@ -15,6 +15,8 @@ pub(super) mod portable;
 mod tests;
 #[cfg(target_arch = "x86_64")]
 mod x86;
+#[cfg(target_arch = "x86_64")]
+mod x86_dot;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -55,6 +57,13 @@ pub(super) struct Dot {
     pub max: u8,
 }
 
+/// The outputs whose sums a quantised kernel holds in registers.
+pub(super) struct Tile {
+    /// One or two.
+    pub panels: usize,
+    pub tokens: usize,
+}
+
 /// Work that is generic over the instruction set.
 pub(super) trait Kernel {
     type Output;
@@ -79,8 +88,10 @@ pub(super) unsafe trait Simd: Copy + Send + Sync + 'static {
     const PART_LANES: usize;
     /// Vector registers.
     const REGISTERS: usize;
-    /// Tokens in a quantised tile, which has one panel.
+    /// Tokens in a tile of one panel.
     const PANEL_TOKENS: usize;
+    /// The tile for many tokens of 8-bit activations.
+    const TILE: Tile = Tile { panels: 1, tokens: Self::PANEL_TOKENS };
     /// Up to this many tokens, blocks are unpacked in registers and not staged in memory.
     const DIRECT_TOKENS: usize;
     /// Whether [`dot`](Self::dot) takes codes that need all 8 bits as signed, and so less 128.
@@ -158,6 +169,35 @@ pub(super) unsafe trait Simd: Copy + Send + Sync + 'static {
         codes: impl Fn(usize) -> Self::I,
         xs: [*const i8; T],
     ) -> [Self::I; T];
+
+    /// [`dot`](Self::dot) for `P` panels, whose words are `codes(panel, word)`.
+    ///
+    /// # Safety
+    /// As `dot`.
+    #[inline(always)]
+    unsafe fn dots<const P: usize, const T: usize>(
+        self,
+        dot: Dot,
+        codes: impl Fn(usize, usize) -> Self::I,
+        xs: [*const i8; T],
+    ) -> [[Self::I; P]; T] {
+        let mut all = [[self.splat_int(0); P]; T];
+        for panel in 0..P {
+            // SAFETY: the caller's promise.
+            let sums = unsafe {
+                self.dot(
+                    dot,
+                    #[inline(always)]
+                    |word| codes(panel, word),
+                    xs,
+                )
+            };
+            for (all, sums) in all.iter_mut().zip(sums) {
+                all[panel] = sums;
+            }
+        }
+        all
+    }
 
     /// # Safety
     /// `from` is readable for `PART_LANES` values.

@@ -7,7 +7,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::{Dot, LANES, Simd};
+use super::{Dot, LANES, Simd, Tile};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable;
@@ -46,6 +46,7 @@ unsafe impl Simd for Portable {
     const PART_LANES: usize = 16;
     const REGISTERS: usize = 32;
     const PANEL_TOKENS: usize = 8;
+    const TILE: Tile = Tile { panels: 2, tokens: 6 };
     /// Fewer than AVX-512's, to keep the build short.
     const DIRECT_TOKENS: usize = 1;
 

@@ -1,0 +1,127 @@
+//! A run of 32 quantised weights times a block of 8-bit activations: exact integer dot products,
+//! scaled into one f32 sum. Every quantised kernel is made of this step, so all give the same bits.
+
+use std::marker::PhantomData;
+
+use super::int8::Int8Block;
+use super::unpack::{Block, Class, Header, Unpack};
+use crate::cpu::simd::{Dot, Simd, unroll};
+
+const fn is_signed<S: Simd, C: Class>() -> bool {
+    C::MAX_CODE > 127 && S::SIGNED_CODES
+}
+
+/// A run of 32 weights of 16 rows, in the form that the tier multiplies.
+pub(super) trait Run<S: Simd> {
+    fn codes(&self, word: usize) -> S::I;
+    fn scale(&self, group: usize) -> (S::F, S::F);
+}
+
+/// A run that is unpacked as it is read.
+pub(super) struct Packed<'a, S: Simd, U> {
+    pub s: S,
+    block: Block<S>,
+    header: &'a Header<S>,
+    run: usize,
+    format: PhantomData<U>,
+}
+
+impl<'a, S: Simd, U: Unpack> Packed<'a, S, U> {
+    /// # Safety
+    /// `block` is one of `U`, and `run` is below `U::RUNS`.
+    #[inline(always)]
+    pub unsafe fn new(s: S, block: Block<S>, header: &'a Header<S>, run: usize) -> Self {
+        Self { s, block, header, run, format: PhantomData }
+    }
+}
+
+impl<S: Simd, U: Unpack> Run<S> for Packed<'_, S, U> {
+    #[inline(always)]
+    fn codes(&self, word: usize) -> S::I {
+        let (s, codes) = (self.s, U::codes(self.block, self.run, word));
+        if const { is_signed::<S, U::Class>() } {
+            s.xor(codes, s.splat_int(0x8080_8080_u32 as i32))
+        } else {
+            codes
+        }
+    }
+
+    #[inline(always)]
+    fn scale(&self, group: usize) -> (S::F, S::F) {
+        let s = self.s;
+        let (scale, offset) = U::scale(s, self.header, self.run * (32 / U::Class::GROUP) + group);
+        if const { is_signed::<S, U::Class>() } {
+            return (scale, s.mul_add(scale, s.splat(128.0), offset));
+        }
+        (scale, offset)
+    }
+}
+
+/// Adds the products of a run of each of `P` panels to `sums`.
+///
+/// # Safety
+/// Each of `xs` has a block number `index`, in the form for `C` on this tier.
+#[inline(always)]
+pub(super) unsafe fn accumulate<S: Simd, C: Class, const P: usize, const T: usize>(
+    s: S,
+    runs: &[impl Run<S>; P],
+    (xs, index): ([*const u8; T], usize),
+    sums: &mut [[S::F; P]; T],
+) {
+    // SAFETY: the caller's promise.
+    let blocks: [&Int8Block; T] =
+        std::array::from_fn(|t| unsafe { &*xs[t].cast::<Int8Block>().add(index) });
+    let dot = Dot { words: C::GROUP / 4, max: C::MAX_CODE };
+    unroll!(group in [0, 1] {
+        if group * C::GROUP < 32 {
+            let codes = std::array::from_fn(|t| blocks[t].codes[group * C::GROUP..].as_ptr());
+            let first = group * dot.words;
+            // SAFETY: a group's codes lie within the block. Only one whose sums are NaN, and so
+            // whose products do not matter, can hold -128.
+            let dots = unsafe {
+                s.dots::<P, T>(dot, #[inline(always)] |p, word| runs[p].codes(first + word), codes)
+            };
+            let mut scales = [(s.splat(0.0), s.splat(0.0)); P];
+            for p in 0..P {
+                scales[p] = runs[p].scale(group);
+            }
+            for t in 0..T {
+                let sum = if C::GROUP == 32 { blocks[t].sum } else { blocks[t].half_sums[group] };
+                for (p, &(scale, offset)) in scales.iter().enumerate() {
+                    let total = s.mul_add(s.to_float(dots[t][p]), scale, s.mul(offset, s.splat(sum)));
+                    sums[t][p] = s.settle(s.mul_add(total, s.splat(blocks[t].scale), sums[t][p]));
+                }
+            }
+        }
+    });
+}
+
+/// Calls `body` with each of `runs` runs from `start` on, and its number.
+///
+/// # Safety
+/// Those runs are whole blocks of `U` within a panel.
+#[inline(always)]
+pub(super) unsafe fn for_each_run<S: Simd, U: Unpack>(
+    s: S,
+    start: *const u8,
+    runs: usize,
+    mut body: impl FnMut(usize, &Packed<S, U>),
+) {
+    for index in 0..runs / U::RUNS {
+        // SAFETY: the caller's promise.
+        let block = unsafe { Block::new(s, start.add(index * U::BYTES)) };
+        let header = &U::header(block);
+        if const { U::RUNS == 1 } {
+            body(index, &Packed { s, block, header, run: 0, format: PhantomData });
+        } else {
+            // Up to four runs share bytes, and unrolling them fixes their shifts. Each reads those bytes
+            // afresh: with the address in view, the compiler would keep them by spilling them.
+            for quad in 0..U::RUNS / 4 {
+                unroll!(run in [4 * quad, 4 * quad + 1, 4 * quad + 2, 4 * quad + 3] {
+                    let block = std::hint::black_box(block);
+                    body(index * U::RUNS + run, &Packed { s, block, header, run, format: PhantomData });
+                });
+            }
+        }
+    }
+}
