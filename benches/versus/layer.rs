@@ -8,29 +8,37 @@ use candle_moe_ops::Format;
 
 use crate::common::{Layer, Shape};
 use crate::table::Table;
-use crate::timing::{Entry, Peer, Rounds, time};
+use crate::timing::{PAUSE, Peer, Rounds, time};
 use crate::{Fresh, threads};
 
-/// A turn of `roofline.c`: a few trials.
-const LIMIT_SECONDS: f64 = 0.015;
+/// A turn of `roofline.c`: for reading, a trial of each of its ways.
+const LIMIT_SECONDS: [f64; 2] = [0.05, 0.01];
 
-/// The read bandwidth and the arithmetic peak, measured in the rounds that they are to bound.
-struct Limits([Entry; 2]);
+/// The read bandwidth and the arithmetic peak, in 10^9 a second. Each is the best trial in the
+/// rounds that it is to bound, so that it is a ceiling for their median.
+#[derive(Default)]
+struct Limits([Option<f64>; 2]);
 
 impl Limits {
-    fn new(format: Format) -> Self {
+    fn round(&mut self, roofline: &mut Peer, format: Format) -> Result<()> {
         let arithmetic = match format {
             Format::F32 | Format::F16 => "f32",
             Format::BF16 => "bf16",
             _ => "int8",
         };
-        let reads = [2, 4, 8].map(|streams| format!("read {streams}"));
-        Self([Entry::new(reads), Entry::new([arithmetic.into()])])
+        for ((best, case), seconds) in
+            self.0.iter_mut().zip(["read", arithmetic]).zip(LIMIT_SECONDS)
+        {
+            let rates = roofline.turn(case, seconds)?.into_iter().map(|micros| 1e6 / micros);
+            *best = rates.chain(*best).reduce(f64::max);
+        }
+        std::thread::sleep(PAUSE);
+        Ok(())
     }
 
     /// The share of whichever limit is nearer.
     fn share(&self, bytes: usize, operations: usize, micros: f64) -> Option<String> {
-        let (read, peak) = (1e6 / self.0[0].time()?, 1e6 / self.0[1].time()?);
+        let (read, peak) = (self.0[0]?, self.0[1]?);
         let percent = |amount: usize, limit: f64| amount as f64 / micros / limit / 10.0;
         Some(match (percent(bytes, read), percent(operations, peak)) {
             (memory, arithmetic) if memory > arithmetic => {
@@ -65,13 +73,10 @@ pub fn run(
         for &tokens in batches {
             let case = format!("layer {format} {experts} {top_k} {hidden} {intermediate} {tokens}");
             let cases = [0, 1].map(|repack| format!("{case} {} {repack}", threads()));
-            let (mut limits, mut last) = (Limits::new(format), None);
+            let (mut limits, mut last) = (Limits::default(), None);
             let times = rounds.run(&cases, |seconds| {
                 if let Some(roofline) = &mut roofline {
-                    limits
-                        .0
-                        .iter_mut()
-                        .try_for_each(|entry| entry.round(roofline, LIMIT_SECONDS))?;
+                    limits.round(roofline, format)?;
                 }
                 let call = |xs: &Tensor| Ok(last.replace((xs.clone(), layer.layer.forward(xs)?)));
                 time(seconds, || rows.take(tokens), call)

@@ -34,7 +34,7 @@ struct Options {
     ops: Vec<Op>,
     #[arg(long, value_delimiter = ',', default_value = "q4_0,q4_k,q6_k,q8_0,mxfp4,bf16")]
     formats: Vec<Format>,
-    #[arg(long, value_delimiter = ',', default_value = "1,8,32,512")]
+    #[arg(long, value_delimiter = ',', default_value = "1,2,4,32,512,2048")]
     tokens: Vec<usize>,
     /// The layer's experts, top k, hidden size and intermediate size.
     #[arg(long, num_args = 4, default_values_t = [128, 8, 2048, 768])]

@@ -1,6 +1,6 @@
 //! A Markdown table of times and speed-ups, printed as its rows come.
 
-use crate::timing::{Peer, Times};
+use crate::timing::{Peer, Rival, Times};
 
 pub struct Table {
     peers: usize,
@@ -17,13 +17,15 @@ impl Table {
 
     /// Times are shown in `unit` microseconds.
     pub fn row(&mut self, case: String, Times { ours, peers }: Times, unit: f64, last: &str) {
-        let cell = |time: &Option<f64>| match time {
-            Some(time) => format!(" {:.2} | {:.2} |", time / unit, time / ours),
+        let cell = |peer: &Option<Rival>| match peer {
+            Some(Rival { time, speed_up, spread: (least, most) }) => {
+                format!(" {:.2} | {speed_up:.2} ({least:.2} to {most:.2}) |", time / unit)
+            }
             None => " | |".into(),
         };
         let cells: String = peers.iter().map(cell).collect();
         println!("| {case} | {:.2} |{cells} {last} |", ours / unit);
-        self.ratios.push((case, peers.iter().map(|time| time.map(|time| time / ours)).collect()));
+        self.ratios.push((case, peers.iter().map(|peer| peer.map(|peer| peer.speed_up)).collect()));
     }
 
     /// The geometric mean of the speed-ups of the cases that end in `suffix`.

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 const MOST_CALLS: usize = 5000;
 /// A thread pool spins for a while after its last job, and would take the next contender's core.
-const PAUSE: Duration = Duration::from_millis(20);
+pub const PAUSE: Duration = Duration::from_millis(20);
 /// A variant that takes this many times as long as the peer's best sits out the later rounds.
 const HOPELESS: f64 = 2.0;
 
@@ -24,6 +24,8 @@ impl Peer {
         let mut command = Command::new(program);
         // Some builds of PyTorch would otherwise spin for 200 ms, well past the pause.
         command.env("KMP_BLOCKTIME", "10");
+        // This crate asks for huge pages, so the peers' `malloc` does too.
+        command.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
         let process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut process = process.with_context(|| format!("cannot run {program}"))?;
         let (input, output) =
@@ -34,14 +36,14 @@ impl Peer {
         Ok(peer)
     }
 
-    /// Microseconds, or `None` if the peer does not do this case.
-    fn turn(&mut self, case: &str, seconds: f64) -> Result<Option<f64>> {
+    /// Each call's microseconds; none if the peer does not do this case.
+    pub fn turn(&mut self, case: &str, seconds: f64) -> Result<Vec<f64>> {
         let mut answer = String::new();
         let asked = writeln!(self.pipes.0, "{seconds} {case}");
         let answered = asked.is_ok() && self.pipes.1.read_line(&mut answer)? > 0;
         ensure!(answered, "{} ended at `{case}`: {}", self.name, self.process.wait()?);
         let times = answer.split_whitespace().map(str::parse).collect::<Result<_, _>>();
-        Ok(typical(times.with_context(|| format!("{} answered {answer:?}", self.name))?))
+        times.with_context(|| format!("{} answered {answer:?}", self.name))
     }
 }
 
@@ -80,17 +82,17 @@ struct Variant {
 }
 
 /// A peer's ways to do one piece of work. The fastest counts.
-pub struct Entry(Vec<Variant>);
+struct Entry(Vec<Variant>);
 
 impl Entry {
-    pub fn new(cases: impl IntoIterator<Item = String>) -> Self {
+    fn new(cases: impl IntoIterator<Item = String>) -> Self {
         Self(cases.into_iter().map(|case| Variant { case, times: Vec::new() }).collect())
     }
 
     /// Gives each variant that is still in the running a turn.
-    pub fn round(&mut self, peer: &mut Peer, seconds: f64) -> Result<()> {
+    fn round(&mut self, peer: &mut Peer, seconds: f64) -> Result<()> {
         for variant in &mut self.0 {
-            variant.times.extend(peer.turn(&variant.case, seconds)?);
+            variant.times.extend(typical(peer.turn(&variant.case, seconds)?));
         }
         let least = |variant: &Variant| variant.times.iter().copied().reduce(f64::min);
         let limit = HOPELESS * self.time().unwrap_or(0.0);
@@ -101,15 +103,38 @@ impl Entry {
         Ok(())
     }
 
-    pub fn time(&self) -> Option<f64> {
-        self.0.iter().filter_map(|variant| median(variant.times.clone())).reduce(f64::min)
+    /// The variant with the least median, and that median.
+    fn fastest(&self) -> Option<(&Variant, f64)> {
+        let timed = self.0.iter().filter_map(|one| Some((one, median(one.times.clone())?)));
+        timed.min_by(|a, b| a.1.total_cmp(&b.1))
+    }
+
+    fn time(&self) -> Option<f64> {
+        self.fastest().map(|(_, time)| time)
+    }
+
+    fn against(&self, ours: &[f64]) -> Option<Rival> {
+        let (variant, time) = self.fastest()?;
+        let mut ratios: Vec<_> =
+            variant.times.iter().zip(ours).map(|(peer, own)| peer / own).collect();
+        ratios.sort_by(f64::total_cmp);
+        let spread = (*ratios.first()?, *ratios.last()?);
+        Some(Rival { time, speed_up: median(ratios)?, spread })
     }
 }
 
-/// Microseconds: the median over rounds, for us and for each peer that does the work.
+/// A peer's median microseconds, and the median, least and most of its rounds' ratios to ours.
+#[derive(Clone, Copy)]
+pub struct Rival {
+    pub time: f64,
+    pub speed_up: f64,
+    pub spread: (f64, f64),
+}
+
+/// Our median microseconds over the rounds, and each peer that does the work.
 pub struct Times {
     pub ours: f64,
-    pub peers: Vec<Option<f64>>,
+    pub peers: Vec<Option<Rival>>,
 }
 
 pub struct Rounds {
@@ -137,7 +162,7 @@ impl Rounds {
             }
             spent += own[own.len() - 1] + entries.iter().filter_map(Entry::time).sum::<f64>();
         }
-        let ours = median(own).context("--rounds and --patience must be positive")?;
-        Ok(Times { ours, peers: entries.iter().map(Entry::time).collect() })
+        let peers = entries.iter().map(|entry| entry.against(&own)).collect();
+        Ok(Times { ours: median(own).context("--rounds and --patience must be positive")?, peers })
     }
 }
