@@ -57,11 +57,6 @@ template <class T> FN T shuffle(T value, u32 lane) { return metal::simd_shuffle(
 template <class T> FN T shuffle_xor(T value, u32 mask) { return metal::simd_shuffle_xor(value, (ushort)mask); }
 FN u32 warp_max_u32(u32 value) { return metal::simd_max(value); }
 
-FN i32 dp4a(u32 a, u32 b, i32 sum) {
-    const char4 x = as_type<char4>(a), y = as_type<char4>(b);
-    return sum + (i32)x.x * y.x + (i32)x.y * y.y + (i32)x.z * y.z + (i32)x.w * y.w;
-}
-
 FN u32 float_to_bits(float value) { return as_type<uint>(value); }
 FN float bits_to_float(u32 bits) { return as_type<float>(bits); }
 FN float f16_to_float(u16 bits) { return (float)as_type<half>(bits); }
