@@ -1,6 +1,6 @@
 //! Elementary functions on vectors. Each keeps a NaN, and states a bound that its test checks.
 
-use super::simd::{LANE_NUMBERS, LANES, Simd};
+use super::simd::{LANE_NUMBERS, LANES, Simd, unroll};
 
 /// Adding this rounds a float below 2^22 to an integer, which is left in the low bits.
 pub(super) const ROUND: f32 = 12_582_912.0;
@@ -50,6 +50,44 @@ pub(super) fn exp<S: Simd>(s: S, x: S::F) -> S::F {
     let rest = s.mul_add(x, log2_e, s.sub(magic, exponent));
     let power = s.as_float(s.shl(s.to_bits(exponent), 23));
     s.mul(s.mul_add(polynomial(s, rest, &EXP2), rest, s.splat(1.0)), power)
+}
+
+/// e^x in f64 for x up to 0: exactly 1 at 0, exactly 0 below -745, and within 4e-16, relatively, where
+/// the result is normal. It has no branch, so that the compiler vectorises a loop of it.
+#[inline(always)]
+pub(super) fn exp_f64<S: Simd>(_: S, x: f64) -> f64 {
+    /// Adding this leaves, in the low bits, the exponent field of 2^64 times 2 to the nearest
+    /// integer. The 2^64 keeps that power normal where the result is not.
+    const ROUND: f64 = 1.5 * (1u64 << 52) as f64 + 1023.0 + 64.0;
+    /// ln 2 in two parts, of which the first times any exponent is exact.
+    const LN_2: [f64; 2] = [0.693_147_180_369_123_8, 1.908_214_929_270_587_7e-10];
+    /// 1 / n!
+    const SERIES: [f64; 14] = {
+        let (mut series, mut n) = ([1.0; 14], 2);
+        while n < series.len() {
+            series[n] = series[n - 1] / n as f64;
+            n += 1;
+        }
+        series
+    };
+    #[inline(always)]
+    fn mul_add<S: Simd>(a: f64, b: f64, c: f64) -> f64 {
+        if S::HAS_FMA { a.mul_add(b, c) } else { a * b + c }
+    }
+    // A product that underflows is slow, so such an input is replaced.
+    let vanishes = x < -745.0;
+    let x = if vanishes { 0.0 } else { x };
+    let rounded = mul_add::<S>(x, std::f64::consts::LOG2_E, ROUND);
+    let exponent = rounded - ROUND;
+    let rest = mul_add::<S>(exponent, -LN_2[1], mul_add::<S>(exponent, -LN_2[0], x));
+    let (square, mut even, mut odd) = (rest * rest, SERIES[12], SERIES[13]);
+    unroll!(n in [10, 8, 6, 4, 2] {
+        even = mul_add::<S>(even, square, SERIES[n]);
+        odd = mul_add::<S>(odd, square, SERIES[n + 1]);
+    });
+    let near = 1.0 + mul_add::<S>(square, mul_add::<S>(odd, rest, even), rest);
+    let power = f64::from_bits(if vanishes { 0 } else { rounded.to_bits() << 52 });
+    near * power * (1.0 / (1u128 << 64) as f64)
 }
 
 /// `x * sigmoid(z)`.
@@ -135,7 +173,12 @@ mod tests {
                 );
                 let expected = f64::from(unit).ln_1p() / f64::from(unit);
                 check("ln_1p_ratio", unit, math::ln_1p_ratio(s, s.splat(unit)), expected, 3e-7);
+                let x = -750.0 * f64::from(unit * unit);
+                let (got, least) = (math::exp_f64(s, x), f64::from_bits(1));
+                assert!((got - x.exp()).abs() <= 4e-16 * x.exp() + least, "exp({x}) is {got:e}");
             }
+            let edges = [0.0, -745.1, f64::MIN, f64::NEG_INFINITY];
+            assert_eq!(edges.map(|x| math::exp_f64(s, x)), [1.0, 0.0, 0.0, 0.0]);
             let exp = |x: f32| s.to_array(math::exp(s, s.splat(x)))[0];
             assert_eq!([exp(0.0), exp(-87.71), exp(f32::NEG_INFINITY)], [1.0, 0.0, 0.0]);
             assert!(exp(f32::NAN).is_nan());

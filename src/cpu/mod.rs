@@ -11,6 +11,7 @@ mod matmul;
 mod mul_mat_id;
 pub(crate) mod pool;
 mod router;
+mod scratch;
 mod simd;
 mod softmax;
 mod tier;
@@ -23,17 +24,19 @@ pub(crate) use dequantize::dequantize;
 use simd::{Kernel, Simd};
 pub(crate) use tier::Tier;
 
+type Outputs = (Option<CpuStorage>, Option<CpuStorage>);
+
 /// A spec and its buffers, whose storages are locked until it has run.
 struct Call<'a> {
     spec: &'a Spec,
-    buffers: Vec<Buffer>,
+    buffers: &'a [Buffer],
 }
 
 impl Kernel for Call<'_> {
-    type Output = Result<(Option<CpuStorage>, Option<CpuStorage>)>;
+    type Output = Result<Outputs>;
 
     fn run<S: Simd>(self, s: S) -> Self::Output {
-        let buffers = &self.buffers[..];
+        let buffers = self.buffers;
         // SAFETY: `buffers` are the locked storages that the spec was validated against. Each
         // output is sized as its kernel asks, and is finished only after that kernel has filled it.
         unsafe {
@@ -72,9 +75,14 @@ impl Kernel for Call<'_> {
     }
 }
 
-fn call<'a>(spec: &'a Spec, main: Buffer, others: &[&CpuStorage]) -> Result<Call<'a>> {
+fn call(spec: &Spec, main: Buffer, others: &[&CpuStorage]) -> Result<Outputs> {
+    let tier = Tier::current()?;
+    if others.is_empty() {
+        return tier.run(Call { spec, buffers: &[main] });
+    }
     let others = others.iter().map(|storage| Buffer::of(storage));
-    Ok(Call { spec, buffers: [Ok(main)].into_iter().chain(others).collect::<Result<_>>()? })
+    let buffers: Vec<_> = [Ok(main)].into_iter().chain(others).collect::<Result<_>>()?;
+    tier.run(Call { spec, buffers: &buffers })
 }
 
 /// Runs `spec` on its buffers: `main`, then `others`, which are the storages of the `Operands` that
@@ -87,7 +95,7 @@ pub(crate) fn run(
     if matches!(spec, Spec::Softmax(spec) if spec.in_place) {
         bail!("softmax: an in-place call needs its storage locked for writing")
     }
-    let (first, second) = Tier::current()?.run(call(spec, Buffer::of(main)?, others)?)?;
+    let (first, second) = call(spec, Buffer::of(main)?, others)?;
     Ok((first.expect("a call that is not in place has an output"), second))
 }
 
@@ -97,5 +105,5 @@ pub(crate) fn run_in_place(
     main: &mut CpuStorage,
     others: &[&CpuStorage],
 ) -> Result<()> {
-    Tier::current()?.run(call(spec, Buffer::of_mut(main)?, others)?).map(drop)
+    call(spec, Buffer::of_mut(main)?, others).map(drop)
 }

@@ -43,10 +43,16 @@ pub(crate) const ID_TYPES: &[DType] = &[DType::U32, DType::I32, DType::I64];
 
 /// The first check of every tensor that a caller gives: its type, and that it can be read.
 pub(crate) fn check_dtype(op: &str, what: &str, tensor: &Tensor, allowed: &[DType]) -> Result<()> {
+    check_dtype_alone(op, what, tensor, allowed)?;
+    check_view(op, what, tensor)
+}
+
+/// [`check_dtype`] for a tensor that goes straight to [`Operands`], which checks its view.
+fn check_dtype_alone(op: &str, what: &str, tensor: &Tensor, allowed: &[DType]) -> Result<()> {
     if !allowed.contains(&tensor.dtype()) {
         bail!("{op}: expected {what} in one of {allowed:?}, got {:?}", tensor.dtype())
     }
-    check_view(op, what, tensor)
+    Ok(())
 }
 
 pub(crate) fn check_dims(op: &str, what: &str, tensor: &Tensor, dims: &[usize]) -> Result<()> {

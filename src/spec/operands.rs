@@ -32,6 +32,17 @@ impl Rows {
         Self { buffer, dtype, offset: layout.start_offset(), axes, step }
     }
 
+    /// [`along`](Self::along) for a new, contiguous tensor.
+    pub fn contiguous(dtype: DType, dims: &[usize], dim: usize) -> Self {
+        let [outer, inner] = [&dims[..dim], &dims[dim + 1..]].map(|dims| dims.iter().product());
+        let (axes, step) = match dims[dim] {
+            0 | 1 => ([(outer * inner, 1), (1, 1)], 1),
+            len => ([(outer, len * inner), (inner, 1)], inner),
+        };
+        let axes = axes.into_iter().filter(|axis| axis.0 != 1).collect();
+        Self { buffer: 0, dtype, offset: 0, axes, step }
+    }
+
     #[inline]
     pub fn start(&self, mut row: usize) -> usize {
         let Some((outermost, inner)) = self.axes.split_first() else { return self.offset };
@@ -49,7 +60,9 @@ impl Rows {
 #[derive(Debug)]
 pub(crate) struct Operands {
     pub op: &'static str,
-    tensors: Vec<(usize, Tensor)>,
+    main: Tensor,
+    /// Each with its [`storage_key`].
+    others: Vec<(usize, Tensor)>,
 }
 
 /// Equal for two live tensors exactly when they share storage.
@@ -63,17 +76,23 @@ pub(crate) fn share_storage(a: &Tensor, b: &Tensor) -> bool {
 
 impl Operands {
     pub fn new(op: &'static str, main: &Tensor) -> Self {
-        Self { op, tensors: vec![(storage_key(main), main.detach())] }
+        Self { op, main: main.detach(), others: Vec::new() }
     }
 
     /// The index of `tensor`'s storage. Each storage is listed once, so that it is locked once.
     pub fn buffer(&mut self, what: &str, tensor: &Tensor) -> Result<usize> {
-        check_device(self.op, what, tensor, &self.tensors[0].1)?;
+        check_device(self.op, what, tensor, &self.main)?;
         check_view(self.op, what, tensor)?;
+        if tensor.id() == self.main.id() {
+            return Ok(0);
+        }
         let key = storage_key(tensor);
-        Ok(self.tensors.iter().position(|entry| entry.0 == key).unwrap_or_else(|| {
-            self.tensors.push((key, tensor.detach()));
-            self.tensors.len() - 1
+        if key == storage_key(&self.main) {
+            return Ok(0);
+        }
+        Ok(1 + self.others.iter().position(|entry| entry.0 == key).unwrap_or_else(|| {
+            self.others.push((key, tensor.detach()));
+            self.others.len() - 1
         }))
     }
 
@@ -91,6 +110,6 @@ impl Operands {
     }
 
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        self.tensors.iter().map(|entry| &entry.1)
+        [&self.main].into_iter().chain(self.others.iter().map(|entry| &entry.1))
     }
 }

@@ -2,7 +2,9 @@
 
 use candle_core::{Layout, Result, Tensor, bail};
 
-use super::{FLOAT_TYPES, Operands, Rows, check_dims, check_dtype, check_finite};
+use super::{
+    FLOAT_TYPES, Operands, Rows, check_dims, check_dtype, check_dtype_alone, check_finite,
+};
 
 /// What a softmax gives for a row with an included NaN or `+inf`, or with nothing included.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -68,7 +70,7 @@ impl SoftmaxSpec {
     ) -> Result<Self> {
         let (op, dims) = (operands.op, xs.dims());
         let (rank, len) = (dims.len(), dims[dim]);
-        check_dtype(op, "xs", xs, FLOAT_TYPES)?;
+        check_dtype_alone(op, "xs", xs, FLOAT_TYPES)?;
         let rows = operands.rows_along("xs", xs, dim)?;
 
         let scale = options.scale.unwrap_or(1.0);
@@ -124,7 +126,7 @@ impl SoftmaxSpec {
             }
             rows.clone()
         } else {
-            Rows::along(0, xs.dtype(), &Layout::contiguous(dims), dim)
+            Rows::contiguous(xs.dtype(), dims, dim)
         };
 
         let inner: usize = dims[dim + 1..].iter().product();

@@ -146,6 +146,13 @@ impl Run {
                 return self.at::<[T; 1]>(first).cast::<[T; LANES]>().read();
             }
             let mut values = [fill; LANES];
+            // With a constant count, this is unrolled and stays in registers.
+            if first + LANES <= len {
+                for (lane, value) in values.iter_mut().enumerate() {
+                    *value = self.at::<T>(first + lane).read();
+                }
+                return values;
+            }
             for (value, index) in values.iter_mut().zip(first..len) {
                 *value = self.at::<T>(index).read();
             }
@@ -161,6 +168,9 @@ impl Run {
         unsafe {
             if self.step == 1 && first + LANES <= len {
                 return self.at::<T>(first).cast::<[T; LANES]>().write(values);
+            }
+            if first + LANES <= len {
+                return (0..LANES).for_each(|lane| self.set(first + lane, values[lane]));
             }
             for (&value, index) in values.iter().zip(first..len) {
                 self.set(index, value);

@@ -85,6 +85,8 @@ pub(super) unsafe trait Simd: Copy + Send + Sync + 'static {
     /// One register of f32.
     type Part: Copy;
 
+    /// Whether the standard library's `mul_add` is one instruction within [`run`](Self::run).
+    const HAS_FMA: bool = true;
     const PART_LANES: usize;
     /// Vector registers.
     const REGISTERS: usize;

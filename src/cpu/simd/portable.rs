@@ -43,6 +43,7 @@ unsafe impl Simd for Portable {
     type Mask = Mask;
     type Part = F;
 
+    const HAS_FMA: bool = false;
     const PART_LANES: usize = 16;
     const REGISTERS: usize = 32;
     const PANEL_TOKENS: usize = 8;

@@ -195,7 +195,7 @@ impl Chunk {
     ) {
         let mut factor = 1.0;
         if call.spec.log {
-            let log_total = s.splat(norm.total.ln() as f32);
+            let log_total = s.splat((norm.total as f32).ln());
             for lanes in &mut values[..self.vectors()] {
                 s.store(lanes, s.sub(s.sub(s.load(lanes), s.splat(norm.max)), log_total));
             }

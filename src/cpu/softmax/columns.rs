@@ -2,10 +2,10 @@
 //! read in runs and nothing is summed across lanes.
 
 use super::Call;
-use crate::cpu::buffer::{Buffer, Run};
+use super::tiles::{self, MIN_INNER, Tile};
+use crate::cpu::math;
 use crate::cpu::simd::{LANES, Lanes, Simd};
-use crate::cpu::{math, pool};
-use crate::spec::{Rows, SoftmaxSpec};
+use crate::spec::SoftmaxSpec;
 
 /// A tile holds its rows whole, so longer ones go to the row kernel.
 const MAX_LEN: usize = 1 << 15;
@@ -14,70 +14,41 @@ const TILE_VECTORS: usize = 4096;
 /// Vectors side by side in a tile. CPUs fetch cache lines in pairs, which threads must not share.
 const MIN_WIDTH: usize = 4;
 const MAX_WIDTH: usize = 16;
-/// Vectors in a job of small tiles, so that claiming it costs little beside them.
-const JOB_VECTORS: usize = 256;
-/// Fewer neighbouring rows leave most lanes empty, which pays only if the rows are shorter still.
-const MIN_INNER: usize = 4;
 /// Entries by which prefetching leads a tile's reads and writes.
 const AHEAD: usize = 8;
 /// Weights are summed in runs of this many, and runs in runs, to bound rounding error.
 const SUM_RUN: usize = 32;
 
 pub(super) fn suits(spec: &SoftmaxSpec) -> bool {
-    spec.inner > 1 && spec.len <= MAX_LEN && spec.inner >= spec.len.min(MIN_INNER)
-}
-
-/// How many rows from `row` on are evenly spaced in `rows`.
-fn neighbours(rows: &Rows, row: usize) -> usize {
-    rows.axes.last().map_or(1, |&(size, _)| size - row % size)
-}
-
-/// Given an index, that entry of `row` and of the rows after it.
-#[inline(always)]
-fn across(buffer: Buffer, rows: &Rows, row: usize) -> impl Fn(usize) -> Run + use<> {
-    let (first, step) =
-        (buffer.run(rows.start(row), rows.axes.last().map_or(1, |axis| axis.1)), rows.step);
-    move |index| first.moved(index * step)
+    spec.inner > 1 && spec.len <= MAX_LEN && (spec.inner >= MIN_INNER || spec.len < LANES)
 }
 
 pub(super) fn run<S: Simd>(s: S, call: Call) {
     let spec = call.spec;
-    let width =
-        (TILE_VECTORS / spec.len).clamp(MIN_WIDTH, MAX_WIDTH).min(spec.inner.div_ceil(LANES));
-    let tile_rows = width * LANES;
-    let tiles_across = spec.inner.div_ceil(tile_rows);
-    let tiles = spec.rows / spec.inner * tiles_across;
-    let per_job = (JOB_VECTORS / (width * spec.len)).max(1);
-    pool::run(tiles.div_ceil(per_job), call.parallel(), &|jobs| {
+    let width = (TILE_VECTORS / spec.len).clamp(MIN_WIDTH, MAX_WIDTH);
+    let views = [&spec.xs, &spec.out, spec.mask.as_ref().unwrap_or(&spec.out)];
+    tiles::share(spec, &views[..2 + usize::from(spec.mask.is_some())], width * LANES, &|tiles| {
         let mut scratch = Vec::new();
-        for index in jobs.shares(tiles, per_job).flatten() {
-            scratch.resize(width * spec.len, Lanes::ZERO);
-            let (outer, column) = (index / tiles_across, index % tiles_across * tile_rows);
-            let mut row = outer * spec.inner + column;
-            let end = outer * spec.inner + spec.inner.min(column + tile_rows);
-            while row < end {
-                let views = [&spec.xs, &spec.out].into_iter().chain(&spec.mask);
-                let count = views.fold(end - row, |count, rows| count.min(neighbours(rows, row)));
-                s.run(
-                    #[inline(always)]
-                    || tile(s, call, row, count, &mut scratch),
-                );
-                row += count;
-            }
+        for tile in tiles {
+            scratch.resize(scratch.len().max(tile.count.div_ceil(LANES) * spec.len), Lanes::ZERO);
+            s.run(
+                #[inline(always)]
+                || one_tile(s, call, tile, &mut scratch),
+            );
         }
     });
 }
 
 #[inline(always)]
-fn tile<S: Simd>(s: S, call: Call, row: usize, count: usize, scratch: &mut [Lanes]) {
-    let (spec, width) = (call.spec, count.div_ceil(LANES));
+fn one_tile<S: Simd>(s: S, call: Call, tile: Tile, scratch: &mut [Lanes]) {
+    let (spec, count, width) = (call.spec, tile.count, tile.count.div_ceil(LANES));
     let scratch = &mut scratch[..width * spec.valid_len];
     let mut maxima = [s.splat(f32::MIN); MAX_WIDTH];
     let mut masks = [Lanes::ZERO; MAX_WIDTH];
     let masks = &mut masks[..if spec.mask.is_some() { width } else { 0 }];
-    let (xs, out) =
-        (across(call.buffers[spec.xs.buffer], &spec.xs, row), across(call.out, &spec.out, row));
-    let mask = spec.mask.as_ref().map(|mask| across(call.buffers[mask.buffer], mask, row));
+    let xs = tile.entries(call.buffers[spec.xs.buffer], &spec.xs);
+    let out = tile.entries(call.out, &spec.out);
+    let mask = spec.mask.as_ref().map(|mask| tile.entries(call.buffers[mask.buffer], mask));
     // Short runs with gaps between them are no stream to the CPU's own prefetcher.
     let prefetched = if width <= MIN_WIDTH && count < spec.inner { count } else { 0 };
     let (plain, log) = (call.is_plain(), spec.log);

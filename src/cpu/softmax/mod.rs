@@ -1,10 +1,13 @@
-//! Softmax: picks a kernel from the logical shape alone, so that the bits do not depend on the
-//! layout, on working in place or on the thread count.
+//! Softmax: the order of summation follows from the logical shape alone, so that the bits do not
+//! depend on the layout, on working in place or on the thread count.
 
 mod chunk;
 mod columns;
 mod double;
+mod packed;
 mod rows;
+pub(super) mod strips;
+pub(super) mod tiles;
 
 use candle_core::DType;
 
@@ -33,17 +36,23 @@ pub(super) unsafe fn run<S: Simd>(s: S, spec: &SoftmaxSpec, buffers: &[Buffer], 
     let call = Call { spec, buffers, out };
     if spec.rows == 0 || spec.len == 0 {
     } else if spec.xs.dtype == DType::F64 {
-        double::run(call);
+        double::run(s, call);
     } else if columns::suits(spec) {
         columns::run(s, call);
+    } else if packed::suits(call) {
+        packed::run(s, call);
     } else {
         rows::run(s, call);
     }
 }
 
+fn is_parallel(spec: &SoftmaxSpec) -> bool {
+    spec.rows * spec.len >= PARALLEL_ENTRIES
+}
+
 impl Call<'_> {
     fn parallel(self) -> bool {
-        self.spec.rows * self.spec.len >= PARALLEL_ENTRIES
+        is_parallel(self.spec)
     }
 
     /// Whether an input is its own logit.

@@ -4,14 +4,13 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use super::Call;
-use super::chunk::{CHUNK, CHUNK_VECTORS, Chunk, Mass, NO_MASS, Norm, exponentiate};
-use crate::cpu::buffer::{Buffer, Run};
+use super::chunk::{CHUNK, CHUNK_VECTORS, Chunk, Mass, NO_MASS, Norm};
 use crate::cpu::pool;
 use crate::cpu::simd::{LANES, Lanes, Simd};
-use crate::spec::Rows;
+use crate::spec::SoftmaxSpec;
 
 /// Short rows go through each step together, to overlap the latency of their reductions.
-const BATCH_ROWS: usize = 8;
+pub(super) const BATCH_ROWS: usize = 8;
 /// Entries in a job, where that leaves enough jobs. Threads that write to one fresh huge page
 /// would wait for each other's fault.
 const JOB_ENTRIES: usize = 1 << 20;
@@ -26,7 +25,7 @@ struct Scratch {
 
 impl Scratch {
     fn new(call: Call, vectors: usize) -> Self {
-        let masks = if call.spec.mask.is_some() { CHUNK_VECTORS } else { 0 };
+        let masks = if call.spec.mask.is_some() { vectors.min(CHUNK_VECTORS) } else { 0 };
         Self { values: vec![Lanes::ZERO; vectors], masks: vec![Lanes::ZERO; masks] }
     }
 
@@ -35,103 +34,52 @@ impl Scratch {
     }
 }
 
+/// The jobs that a call should have, at least.
+fn wanted_jobs(call: Call) -> usize {
+    if call.parallel() && pool::threads() > 1 { pool::threads() * JOBS_PER_THREAD } else { 1 }
+}
+
+/// Rows in a job.
+pub(super) fn per_job(call: Call) -> usize {
+    call.spec.rows.div_ceil(wanted_jobs(call)).min(JOB_ENTRIES.div_ceil(call.spec.len))
+}
+
+/// Rows of one chunk that go through each step together.
+pub(super) fn batch(spec: &SoftmaxSpec) -> usize {
+    (CHUNK_VECTORS / spec.len.div_ceil(LANES)).clamp(1, BATCH_ROWS).min(spec.rows)
+}
+
 pub(super) fn run<S: Simd>(s: S, call: Call) {
     let (rows, len) = (call.spec.rows, call.spec.len);
     let chunks = len.div_ceil(CHUNK);
-    let threads = if call.parallel() { pool::threads() } else { 1 };
-    let wanted = if threads > 1 { threads * JOBS_PER_THREAD } else { 1 };
-    if chunks > 1 && rows < wanted && chunks >= JOBS_PER_THREAD * 2 {
-        return (0..rows).for_each(|row| shared_row(s, call, row, chunks.div_ceil(threads)));
+    if rows < wanted_jobs(call) && chunks >= JOBS_PER_THREAD * 2 {
+        let per_job = chunks.div_ceil(pool::threads());
+        return (0..rows).for_each(|row| shared_row(s, call, row, per_job));
     }
-    let per_job = rows.div_ceil(wanted).min(JOB_ENTRIES.div_ceil(len));
-    pool::run(rows.div_ceil(per_job), threads > 1, &|jobs| {
-        let batch = (CHUNK_VECTORS / len.div_ceil(LANES)).clamp(1, BATCH_ROWS).min(rows);
+    let per_job = per_job(call);
+    pool::run(rows.div_ceil(per_job), call.parallel(), &|jobs| {
+        let shares = jobs.shares(rows, per_job);
+        if chunks == 1 {
+            return shares.for_each(|rows| short_rows(s, call, rows));
+        }
         let keeps = chunks <= KEPT_CHUNKS && !parks(call) && !call.spec.log;
-        let entries = if keeps { len } else { len.min(CHUNK) };
-        let mut scratch = Scratch::new(call, batch * entries.div_ceil(LANES));
-        let mut masses = vec![NO_MASS; if chunks > 1 { chunks } else { 0 }];
-        for rows in jobs.shares(rows, per_job) {
-            if chunks == 1 {
-                let done = plain_rows(s, call, rows.clone(), batch, &mut scratch.values);
-                short_rows(s, call, done..rows.end, batch, &mut scratch);
-                continue;
-            }
-            for row in rows {
-                weigh_chunks(s, call, row, 0, &mut masses, &mut scratch);
-                emit_chunks(s, call, row, 0, &masses, Norm::of(call, row, &masses), &mut scratch);
-            }
+        let mut scratch = Scratch::new(call, if keeps { len } else { CHUNK }.div_ceil(LANES));
+        let mut masses = vec![NO_MASS; chunks];
+        for row in shares.flatten() {
+            weigh_chunks(s, call, row, 0, &mut masses, &mut scratch);
+            emit_chunks(s, call, row, 0, &masses, Norm::of(call, row, &masses), &mut scratch);
         }
     });
 }
 
-/// [`short_rows`] for packed rows with no options, where its choices for each row would cost
-/// as much as the arithmetic. It stops at a batch with a row that needs the non-finite policy, and
-/// returns the first row that it has not written.
-fn plain_rows<S: Simd>(
-    s: S,
-    call: Call,
-    rows: Range<usize>,
-    batch: usize,
-    values: &mut [Lanes],
-) -> usize {
-    let spec = call.spec;
-    let packed = |buffer: Buffer, view: &Rows| {
-        let is_packed = view.axes.iter().all(|axis| *axis == (spec.rows, spec.len));
-        (is_packed && view.step == 1).then(|| buffer.row(view, 0))
-    };
-    let no_options = call.is_plain()
-        && !spec.log
-        && !spec.causal
-        && spec.sinks.is_none()
-        && spec.valid_len == spec.len;
-    let (Some(xs), Some(out), true) =
-        (packed(call.buffers[spec.xs.buffer], &spec.xs), packed(call.out, &spec.out), no_options)
-    else {
-        return rows.start;
-    };
-    s.run(
-        #[inline(always)]
-        move || {
-            let (len, stride) = (spec.len, spec.len.div_ceil(LANES));
-            let step = LANES * spec.xs.dtype.size_in_bytes();
-            for first in rows.clone().step_by(batch) {
-                let (count, mut totals) = (batch.min(rows.end - first), [0.0; BATCH_ROWS]);
-                let at = |start: Run, i: usize| start.adjacent().skip((first + i) * len);
-                for (i, max) in totals[..count].iter_mut().enumerate() {
-                    let logits = &mut values[i * stride..][..stride];
-                    // SAFETY: the row is one of `spec.xs`.
-                    *max =
-                        s.reduce_max(unsafe { at(xs, i).read(s, len, f32::NEG_INFINITY, logits) });
-                }
-                for (i, total) in totals[..count].iter_mut().enumerate() {
-                    let ahead = [at(xs, i + batch).address(), at(out, i).address()];
-                    *total = exponentiate(
-                        s,
-                        &mut values[i * stride..][..stride],
-                        *total,
-                        true,
-                        (ahead, step),
-                    );
-                }
-                if !totals[..count].iter().all(|&total| total > 0.0) {
-                    return first;
-                }
-                for (i, total) in totals[..count].iter().enumerate() {
-                    // SAFETY: the row is one of `spec.out`, and one job has it.
-                    unsafe { at(out, i).write(s, len, &values[i * stride..], 1.0 / total) };
-                }
-            }
-            rows.end
-        },
-    )
-}
-
-fn short_rows<S: Simd>(s: S, call: Call, rows: Range<usize>, batch: usize, scratch: &mut Scratch) {
+/// Rows of one chunk.
+pub(super) fn short_rows<S: Simd>(s: S, call: Call, rows: Range<usize>) {
+    let (batch, stride) = (batch(call.spec), call.spec.len.div_ceil(LANES));
+    let mut scratch = Scratch::new(call, batch * stride);
     let (values, masks) = (&mut scratch.values[..], &mut scratch.masks[..]);
     s.run(
         #[inline(always)]
         move || {
-            let stride = call.spec.len.div_ceil(LANES);
             let mut masses = [NO_MASS; BATCH_ROWS];
             for first in rows.clone().step_by(batch) {
                 let masses = &mut masses[..batch.min(rows.end - first)];

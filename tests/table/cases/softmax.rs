@@ -17,11 +17,11 @@ pub fn cases() -> Vec<Vec<Case>> {
             every_option_at_once, exclusions_give_the_same_bits, excluded_entries_may_hold_anything,
             propagate, saturate, non_finite_anywhere_in_a_row, non_finite_sinks, log_of_non_finite,
             mask_may_share_the_input, in_place_refusals_write_nothing, repeats_bit_for_bit,
-            random_shapes_layouts_and_options,
+            random_shapes_layouts_and_options, many_short_rows, small_inner_dimensions,
         ],
-        cases![F64; f64_keeps_its_range],
+        cases![F64; f64_keeps_its_range, f64_long_peaked_rows],
         cases![Speed; many_rows, offsets_past_2_gib],
-        cases![BatchInvariance; rows_do_not_depend_on_the_batch],
+        cases![BatchInvariance; rows_do_not_depend_on_the_batch, short_rows_have_one_result],
     ]
 }
 
@@ -156,6 +156,76 @@ fn long_peaked_rows(backend: &Backend) -> Result<()> {
         random.normal(&[backend.sizes(&[20_001], &[140_001]).pop().unwrap(), 2], 4.0, F32)?;
     check_plain(backend, &column, View::Contiguous, 0)?;
     check_plain(backend, &random.normal(&[70_001], 4.0, DType::BF16)?, View::Offset, 0)
+}
+
+/// The same in F64, against a closed form: the reference's own sum would round them away.
+fn f64_long_peaked_rows(backend: &Backend) -> Result<()> {
+    let (len, small) = (150_001, (-37f64).exp());
+    let total = 1.0 + (len - 1) as f64 * small;
+    for inner in backend.sizes(&[1], &[4]) {
+        let entries = |first: f64, rest: f64| [vec![first; inner], vec![rest; (len - 1) * inner]];
+        let xs = tensor(&entries(37.0, 0.0).concat(), (len, inner), DType::F64)?;
+        let ys = softmax(&backend.put(&xs)?, 0)?;
+        compare::probabilities(&ys, &entries(1.0 / total, small / total).concat())?;
+    }
+    Ok(())
+}
+
+/// Rows of `len`, with one of NaN and one of `-inf` well after the first batches.
+fn short_rows(random: &mut Random, rows: usize, len: usize, dtype: DType) -> Result<Tensor> {
+    let mut xs = random.normals(rows * len, 3.0);
+    xs[(rows - 9) * len] = NAN;
+    xs[(rows - 5) * len..][..len].fill(-INF);
+    tensor(&xs, (rows, len), dtype)
+}
+
+fn many_short_rows(backend: &Backend) -> Result<()> {
+    let mut random = Random::new(18);
+    for len in backend.sizes(&[3, 8], &[1, 2, 7, 9, 15, 16]) {
+        let rows = if backend.emulated { 70 } else { 10_000 / len };
+        for &dtype in backend.float_types() {
+            check_plain(backend, &short_rows(&mut random, rows, len, dtype)?, View::Offset, 1)?;
+        }
+    }
+    Ok(())
+}
+
+/// Alone, end to end and with gaps, they meet different kernels.
+fn short_rows_have_one_result(backend: &Backend) -> Result<()> {
+    let mut random = Random::new(19);
+    for (len, &dtype) in
+        (1..=17).flat_map(|len| backend.float_types().iter().map(move |t| (len, t)))
+    {
+        let xs = short_rows(&mut random, 60, len, dtype)?.narrow(0, 0, 50)?;
+        for op in [softmax, log_softmax] {
+            let (what, all) = (format!("{dtype:?} rows of {len}"), op(&xs, 1)?);
+            let alone = in_batches(50, 1, |first, len| op(&xs.narrow(0, first, len)?, 1))?;
+            same_bits(&alone, &all).context(what.clone())?;
+            same_bits(&op(&View::Narrowed.of(backend, &xs)?, 1)?, &all).context(what)?;
+        }
+    }
+    Ok(())
+}
+
+/// Too few rows lie side by side to fill a vector.
+fn small_inner_dimensions(backend: &Backend) -> Result<()> {
+    let mut random = Random::new(20);
+    let shapes = backend.sizes(&[[3, 7, 3, 2, 1], [2, 9, 5, 2, 3]], &[[5, 300, 3, 2, 2]]);
+    for (dims, view) in shapes.iter().flat_map(|dims| VIEWS.map(|view| (dims, view))) {
+        for dtype in [F32, *backend.float_types().last().context("no types")?] {
+            let xs = random.normal(dims, 3.0, dtype)?;
+            check_plain(backend, &xs, view, 2)?;
+            let mask = random_mask(&mut random, &[dims[1], dims[2], 1, dims[4]], dtype)?;
+            check_in(
+                backend,
+                &Options::default(),
+                (&xs, View::Contiguous),
+                Some((&mask, view)),
+                2,
+            )?;
+        }
+    }
+    Ok(())
 }
 
 fn long_rows_with_options(backend: &Backend) -> Result<()> {

@@ -16,7 +16,7 @@ pub fn cases() -> Vec<Vec<Case>> {
         softmax_of_two_zeros, softmax_in_every_type_and_layout, softmax_of_every_length,
         softmax_with_every_option, softmax_with_random_options, softmax_masked_entries_get_zero,
         softmax_of_non_finite_rows, softmax_with_a_faint_sink, softmax_masked_by_its_input,
-        softmax_of_nothing,
+        softmax_of_nothing, softmax_of_short_rows_and_inner_dimensions,
     ]]
 }
 
@@ -63,6 +63,17 @@ fn softmax_of_every_length(backend: &Backend) -> Result<()> {
         .float_types()
         .iter()
         .try_for_each(|&dtype| plain(backend, View::Offset, &[2, 700], 1, dtype))
+}
+
+fn softmax_of_short_rows_and_inner_dimensions(backend: &Backend) -> Result<()> {
+    let shapes =
+        backend.sizes(&[[90, 5, 1], [70, 3, 2]], &[[3000, 3, 1], [2, 70, 150], [2, 300, 5]]);
+    for (index, dims) in shapes.iter().enumerate() {
+        for (turn, &dtype) in backend.float_types().iter().enumerate() {
+            plain(backend, VIEWS[(index + turn) % VIEWS.len()], dims, 1, dtype)?;
+        }
+    }
+    Ok(())
 }
 
 /// Scores `[batch, heads, queries, keys]`, with a mask, slopes and sinks as further inputs.
@@ -180,11 +191,12 @@ fn softmax_masked_entries_get_zero(backend: &Backend) -> Result<()> {
 
 fn softmax_of_non_finite_rows(backend: &Backend) -> Result<()> {
     let rows = [[-INF, -INF, -INF], [NAN, 1., -INF], [INF, INF, 1.], [0., 0., -INF]];
-    for &dtype in backend.float_types() {
-        let (xs, seed) = (
-            [tensor(&rows.concat(), (4, 3), dtype)?],
-            tensor(&[1., 0., 0.].repeat(4), (4, 3), dtype)?,
-        );
+    for (&dtype, len) in backend.float_types().iter().flat_map(|dtype| [(dtype, 3), (dtype, 20)]) {
+        let padded = |rows: [[f64; 3]; 4], fill: f64| {
+            rows.map(|row| [&row[..], &vec![fill; len - 3]].concat()).concat()
+        };
+        let xs = [tensor(&padded(rows, -INF), (4, len), dtype)?];
+        let seed = tensor(&padded([[1., 0., 0.]; 4], 0.0), (4, len), dtype)?;
         let run = |policy| {
             let op = |t: &[Tensor]| Ok(Softmax::new().non_finite(policy).apply(&t[0], 1)?);
             gradients(backend, View::Contiguous, &xs, &op, &seed)
@@ -192,9 +204,9 @@ fn softmax_of_non_finite_rows(backend: &Backend) -> Result<()> {
         let last = [0.25, -0.25, 0.];
         exactly(
             &run(NonFinite::Propagate)?[0],
-            &[[0.; 3], [NAN, NAN, 0.], [NAN; 3], last].concat(),
+            &padded([[0.; 3], [NAN, NAN, 0.], [NAN; 3], last], 0.0),
         )?;
-        exactly(&run(NonFinite::Saturate)?[0], &[[0.; 3], [0.; 3], [0.; 3], last].concat())?;
+        exactly(&run(NonFinite::Saturate)?[0], &padded([[0.; 3], [0.; 3], [0.; 3], last], 0.0))?;
     }
     let inputs = [tensor(&[0.; 6], (3, 1, 2), F32)?, tensor(&[-INF, INF, NAN], 3, F32)?];
     let op = |t: &[Tensor]| {

@@ -1,42 +1,42 @@
-//! The gradients of a softmax, in two passes over a row: one sums, and the other writes.
-//!
-//! A logit's gradient is `y * (g - Σ y g)`, or `g - exp(y) * Σ g` for a log-softmax. Vectors serve
-//! rows in which all is finite. The others, and F64, go an entry at a time.
+//! The gradient of any operand, with vectors along the row. They serve rows in which all is finite.
+//! The others, and F64, go an entry at a time.
 
 use candle_core::DType;
 
-use super::{BLANK, PIECE, Piece, for_rows, read, runs};
-use crate::cpu::buffer::{Buffer, Run, row_of};
+use super::Call;
+use crate::cpu::buffer::{Run, row_of};
+use crate::cpu::gradient::{BLANK, PIECE, Piece, for_rows, read, runs};
 use crate::cpu::math;
 use crate::cpu::simd::{LANES, Simd};
 use crate::spec::{NonFinite, Rows, SoftmaxGradientSpec, SoftmaxOperand};
 
-/// # Safety
-/// `buffers` are the live storages of `spec`. `out` is writable, of the spec's size, and no one
-/// else uses it.
-pub(super) unsafe fn run<S: Simd>(
-    s: S,
-    spec: &SoftmaxGradientSpec,
-    buffers: &[Buffer],
-    out: Buffer,
-) {
+pub(super) fn run<S: Simd>(s: S, call: Call) {
+    let spec = call.spec;
     for_rows(spec.forward.rows, spec.forward.len, &|rows| {
         s.run(
             #[inline(always)]
             || {
                 let mut pieces = Pieces { ys: BLANK, grads: BLANK, logits: BLANK, rates: BLANK };
                 for index in rows {
-                    // SAFETY: the caller's promise; this job alone has these rows.
-                    unsafe {
-                        let row = Row::new(spec, buffers, index, out);
-                        if spec.out_dtype == DType::F64 || !row.in_vectors(s, &mut pieces) {
-                            row.in_scalars();
-                        }
+                    // SAFETY: this job alone has these rows.
+                    let row = unsafe { Row::new(call, index) };
+                    if spec.out_dtype == DType::F64 || !row.in_vectors(s, &mut pieces) {
+                        row.in_scalars();
                     }
                 }
             },
         );
     });
+}
+
+/// Writes row `index`, whatever it holds.
+///
+/// # Safety
+/// As [`Row::new`].
+#[inline(never)]
+pub(super) unsafe fn in_scalars(call: Call, index: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { Row::new(call, index) }.in_scalars();
 }
 
 /// One row, whose runs are readable for its length. `out` is writable, and this thread's alone.
@@ -51,6 +51,8 @@ struct Row<'a> {
     position: i64,
     slope: f64,
     sink: f64,
+    nothing: f32,
+    factor: f32,
 }
 
 struct Pieces {
@@ -63,14 +65,10 @@ struct Pieces {
 
 impl<'a> Row<'a> {
     /// # Safety
-    /// As [`run`], for row `index` of `out`.
+    /// `index` is one of the call's rows, and this thread's alone.
     #[inline(always)]
-    unsafe fn new(
-        spec: &'a SoftmaxGradientSpec,
-        buffers: &[Buffer],
-        index: usize,
-        out: Buffer,
-    ) -> Self {
+    unsafe fn new(call: Call<'a>, index: usize) -> Self {
+        let Call { spec, buffers, out } = call;
         let (forward, row) = (&spec.forward, |rows: &Rows| row_of(buffers, rows, index));
         // SAFETY: slopes and sinks have an entry for each head.
         let of_head = |rows: &Rows| unsafe { row_of(buffers, rows, 0).get(forward.head(index)) };
@@ -89,13 +87,9 @@ impl<'a> Row<'a> {
             position: forward.position(index),
             slope: forward.slopes.as_ref().map_or(0.0, of_head),
             sink: forward.sinks.as_ref().map_or(f64::NEG_INFINITY, of_head),
+            nothing: call.nothing(),
+            factor: call.factor() as f32,
         }
-    }
-
-    /// The result for an entry that takes no part.
-    #[inline(always)]
-    fn nothing(&self) -> f32 {
-        if self.spec.forward.log { f32::NEG_INFINITY } else { 0.0 }
     }
 
     #[inline(always)]
@@ -106,7 +100,7 @@ impl<'a> Row<'a> {
     /// Reads entries within the limit. The gradient of a constant becomes 0.
     #[inline(always)]
     fn read<S: Simd>(&self, s: S, span: (usize, usize), with_logits: bool, to: &mut Pieces) {
-        let (forward, nothing) = (&self.spec.forward, self.nothing());
+        let (forward, nothing) = (&self.spec.forward, self.nothing);
         // SAFETY: the entries lie within the row.
         unsafe {
             let ys = read(s, self.ys, span, nothing, &mut to.ys);
@@ -199,9 +193,8 @@ impl<'a> Row<'a> {
             if spec.wanted == SoftmaxOperand::Slopes {
                 of_slope -= f64::from(s.reduce_sum(sums));
             } else {
-                let factor = if is_input { forward.scale as f32 } else { 1.0 };
                 // SAFETY: the entries lie within the row.
-                unsafe { self.out.skip(first).write(s, len, &pieces.grads, factor) };
+                unsafe { self.out.skip(first).write(s, len, &pieces.grads, self.factor) };
             }
         }
         if spec.wanted == SoftmaxOperand::Slopes {
@@ -245,7 +238,7 @@ impl<'a> Row<'a> {
         // SAFETY: the limit is within the row.
         let [x, mask, y, grad] = [Some(self.xs), self.mask, Some(self.ys), Some(self.grads)]
             .map(|run| run.map_or(0.0, |run| unsafe { run.get(index) }));
-        if [x, mask].contains(&f64::NEG_INFINITY) || y == f64::from(self.nothing()) {
+        if [x, mask].contains(&f64::NEG_INFINITY) || y == f64::from(self.nothing) {
             return None;
         }
         let round = |x: f64| if forward.xs.dtype == DType::F64 { x } else { f64::from(x as f32) };
