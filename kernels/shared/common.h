@@ -48,6 +48,17 @@ FN float warp_max(float value) {
     return value;
 }
 
+// A sum that carries its rounding error along, for a thread that adds thousands of terms.
+struct Sum {
+    float value, error;
+};
+
+FN Sum plus(Sum sum, float term) {
+    const float corrected = term - sum.error, value = sum.value + corrected;
+    const Sum next = {value, (value - sum.value) - corrected};
+    return next;
+}
+
 enum : u32 { DTYPE_NONE, DTYPE_F32, DTYPE_F16, DTYPE_BF16, DTYPE_F64, DTYPE_U32, DTYPE_I32, DTYPE_I64 };
 enum : u32 { SCORING_SOFTMAX, SCORING_SIGMOID, SCORING_SQRT_SOFTPLUS };
 

@@ -1,14 +1,14 @@
 // The router: a warp takes a token from its logits to its weights and ids.
 //
-// The warp works in `experts + groups + k` words: a key for each expert, one for each group, and the
-// picked ids. Keys are floats mapped to integers of the same order, so that a pick is two integer
-// maxima across the warp, and 0 is free to mean "taken, or not to be had". Lane l owns words l,
-// l + 32, .. of each list, and only the wide loads and the groups make it touch the others'.
+// The warp works in `experts + groups + k` shared words: a key for each expert, one for each group, and
+// the picked ids. Keys are floats mapped to integers of the same order, so that a pick is two integer
+// maxima across the warp, and 0 is free to mean "taken, or not to be had". Lane l owns words l, l + 32,
+// .. of each list, and only the wide loads and the groups make it touch the others'.
 
 struct RouterArgs {
     DeviceRows logits, bias;
     u64 tokens;
-    u64 warps;  // in the grid
+    u64 at_once;  // tokens that the grid takes at a time
     u32 experts, k;
     u32 groups, keep;  // no groups if 0
     u32 top_two;       // a group scores the sum of its best two, not its best
@@ -36,17 +36,6 @@ FN float relative_weight(float logit, float top, float rate) {
     return logit == -infinity() ? 0.0f : logit == top ? 1.0f : exp32(rate * (logit - top));
 }
 
-// A sum that carries its rounding error along, as a lane may add 2,048 terms.
-struct Sum {
-    float value, error;
-};
-
-FN Sum plus(Sum sum, float term) {
-    const float corrected = term - sum.error, value = sum.value + corrected;
-    const Sum next = {value, (value - sum.value) - corrected};
-    return next;
-}
-
 // A token's largest logit and, if softmax scores are needed, their denominator.
 struct Spread {
     float top, sum;
@@ -62,6 +51,40 @@ FN float score(CONSTANT RouterArgs& args, Spread spread, float logit) {
     return sqrt32(min32(max32(logit, 0.0f), largest_float()) + tail);
 }
 
+FN u32 logit_key(CONSTANT RouterArgs& args, const DEVICE u8* logits, u64 start, u32 expert) {
+    return to_key(load_float(logits, args.logits.dtype, start + expert * args.logits.step));
+}
+
+FN bool needs_denominator(CONSTANT RouterArgs& args) {
+    return args.scoring == SCORING_SOFTMAX && (args.bias.dtype != DTYPE_NONE || args.top_two || !args.renormalize);
+}
+
+// From the key of an expert's logit to that of its biased score.
+FN u32 biased_key(CONSTANT RouterArgs& args, Spread spread, const DEVICE u8* bias, u32 key, u32 expert) {
+    const float shift = load_float(bias, args.bias.dtype, args.bias.offset + expert * args.bias.step);
+    return to_key(score(args, spread, from_key(key)) + shift);
+}
+
+// From a group's best two keys. `second` is 0 in a group of one.
+FN u32 group_key(CONSTANT RouterArgs& args, Spread spread, u32 first, u32 second) {
+    if (!args.top_two || second == 0) return first;
+    const float a = from_key(first), b = from_key(second);
+    return to_key(args.bias.dtype != DTYPE_NONE ? a + b : score(args, spread, a) + score(args, spread, b));
+}
+
+// A pick's score. Those that will be renormalised are taken relative to the largest picked logit,
+// `top`, wherever scores are exponential, so that it does not matter if they all underflow.
+FN float share_of_pick(CONSTANT RouterArgs& args, Spread spread, float logit, float top) {
+    const bool relative = args.renormalize && (args.scoring == SCORING_SOFTMAX || in_exponential_tail(top));
+    const float rate = args.scoring == SCORING_SQRT_SOFTPLUS ? 0.5f : 1.0f;
+    return relative ? relative_weight(logit, top, rate) : score(args, spread, logit);
+}
+
+FN float weight_of_pick(CONSTANT RouterArgs& args, float share, float total) {
+    const float scaled = total > 0.0f ? share / total * args.scale : 0.0f;
+    return max32(min32(scaled, largest_float()), -largest_float());
+}
+
 struct Candidate {
     u32 key, index;
 };
@@ -71,8 +94,7 @@ struct Leaders {
     Candidate best, next;
 };
 
-// `Words` points to shared or to device memory.
-template <class Words> FN Leaders leaders_of_lane(Words keys, u32 count, u32 lane) {
+FN Leaders leaders_of_lane(SHARED u32* keys, u32 count, u32 lane) {
     Leaders own = {{0, 0}, {0, 0}};
     NO_UNROLL for (u32 first = lane; first < count; first += 4 * WARP) {
         UNROLL for (u32 i = 0; i < 4; i++) {
@@ -86,7 +108,7 @@ template <class Words> FN Leaders leaders_of_lane(Words keys, u32 count, u32 lan
 }
 
 // Takes the warp's best key, the lowest index on a tie. `own.best` is each lane's best, and stays so.
-template <class Words> FN u32 take_best(Words keys, u32 count, u32 lane, PRIVATE Leaders& own) {
+FN u32 take_best(SHARED u32* keys, u32 count, u32 lane, PRIVATE Leaders& own) {
     const u32 key = warp_max_u32(own.best.key);
     const u32 index = ~warp_max_u32(own.best.key == key ? ~own.best.index : 0u);
     if (index % WARP == lane) {
@@ -98,8 +120,8 @@ template <class Words> FN u32 take_best(Words keys, u32 count, u32 lane, PRIVATE
 }
 
 // Clears the keys of the experts outside the best groups.
-template <class Words> FN void keep_groups(CONSTANT RouterArgs& args, Spread spread, Words keys, u32 lane) {
-    const Words group_keys = keys + args.experts;
+FN void keep_groups(CONSTANT RouterArgs& args, Spread spread, SHARED u32* keys, u32 lane) {
+    SHARED u32* group_keys = keys + args.experts;
     const u32 size = args.experts / args.groups;
     warp_barrier();
     for (u32 group = lane; group < args.groups; group += WARP) {
@@ -110,11 +132,7 @@ template <class Words> FN void keep_groups(CONSTANT RouterArgs& args, Spread spr
             second = greater(second, lesser(first, key));
             first = greater(first, key);
         }
-        if (args.top_two && size > 1) {
-            const float a = from_key(first), b = from_key(second);
-            first = to_key(args.bias.dtype != DTYPE_NONE ? a + b : score(args, spread, a) + score(args, spread, b));
-        }
-        group_keys[group] = first;
+        group_keys[group] = group_key(args, spread, first, second);
     }
     Leaders own = leaders_of_lane(group_keys, args.groups, lane);
     NO_UNROLL for (u32 kept = 0; kept < args.keep; kept++) take_best(group_keys, args.groups, lane, own);
@@ -124,28 +142,22 @@ template <class Words> FN void keep_groups(CONSTANT RouterArgs& args, Spread spr
     }
 }
 
-// Turns the picked logits in `picks` into weights. Renormalised ones are taken relative to the
-// largest wherever scores are exponential, so that it does not matter if they all underflow.
-template <class Words>
-FN void weigh_picks(CONSTANT RouterArgs& args, Spread spread, Words picks, u32 lane, u32 top_key, DEVICE float* weights) {
-    const float top = from_key(top_key), rate = args.scoring == SCORING_SQRT_SOFTPLUS ? 0.5f : 1.0f;
-    const bool relative = args.renormalize && (args.scoring == SCORING_SOFTMAX || in_exponential_tail(top));
+// Turns the picked logits in `picks` into weights.
+FN void weigh_picks(CONSTANT RouterArgs& args, Spread spread, SHARED u32* picks, u32 lane, u32 top_key, DEVICE float* weights) {
     Sum sum = {0.0f, 0.0f};
     NO_UNROLL for (u32 slot = lane; slot < args.k; slot += WARP) {
-        const float logit = from_key(picks[slot]);
-        const float share = relative ? relative_weight(logit, top, rate) : score(args, spread, logit);
+        const float share = share_of_pick(args, spread, from_key(picks[slot]), from_key(top_key));
         picks[slot] = float_to_bits(share);
         sum = plus(sum, share);
     }
     const float total = args.renormalize ? warp_sum(sum.value) : 1.0f;
     NO_UNROLL for (u32 slot = lane; slot < args.k; slot += WARP) {
-        const float scaled = total > 0.0f ? bits_to_float(picks[slot]) / total * args.scale : 0.0f;
-        weights[slot] = max32(min32(scaled, largest_float()), -largest_float());
+        weights[slot] = weight_of_pick(args, bits_to_float(picks[slot]), total);
     }
 }
 
 // Keys the logits that come in whole 16-byte loads, and returns how many those are.
-template <class Words> FN u32 key_vectors(CONSTANT RouterArgs& args, const DEVICE u8* logits, u64 start, Words keys, u32 lane) {
+FN u32 key_vectors(CONSTANT RouterArgs& args, const DEVICE u8* logits, u64 start, SHARED u32* keys, u32 lane) {
     if (args.vector == 0) return 0;
     const u32 count = args.experts & ~(args.vector - 1), dtype = args.logits.dtype;
     for (u32 first = lane * args.vector; first < count; first += WARP * args.vector) {
@@ -166,14 +178,13 @@ template <class Words> FN u32 key_vectors(CONSTANT RouterArgs& args, const DEVIC
     return count;
 }
 
-template <class Words>
-FN void route_token(CONSTANT RouterArgs& args, u64 token, u32 lane, Words keys, const DEVICE u8* logits,
+FN void route_token(CONSTANT RouterArgs& args, u64 token, u32 lane, SHARED u32* keys, const DEVICE u8* logits,
                     const DEVICE u8* bias, DEVICE float* weights, DEVICE u32* ids) {
     const u64 start = row_start(args.logits, token);
     const u32 keyed = key_vectors(args, logits, start, keys, lane);
     u32 top_key = 0;
     for (u32 expert = lane; expert < args.experts; expert += WARP) {
-        if (expert >= keyed) keys[expert] = to_key(load_float(logits, args.logits.dtype, start + expert * args.logits.step));
+        if (expert >= keyed) keys[expert] = logit_key(args, logits, start, expert);
         top_key = greater(top_key, (u32)keys[expert]);
     }
     Spread spread = {from_key(warp_max_u32(top_key)), 1.0f};
@@ -182,21 +193,19 @@ FN void route_token(CONSTANT RouterArgs& args, u64 token, u32 lane, Words keys, 
         return;
     }
 
-    const bool biased = args.bias.dtype != DTYPE_NONE;
-    if (args.scoring == SCORING_SOFTMAX && (biased || args.top_two || !args.renormalize)) {
+    if (needs_denominator(args)) {
         Sum sum = {0.0f, 0.0f};
         for (u32 expert = lane; expert < args.experts; expert += WARP) {
             sum = plus(sum, relative_weight(from_key(keys[expert]), spread.top, 1.0f));
         }
         spread.sum = warp_sum(sum.value);
     }
-    for (u32 expert = lane; biased && expert < args.experts; expert += WARP) {
-        const float shift = load_float(bias, args.bias.dtype, args.bias.offset + expert * args.bias.step);
-        keys[expert] = to_key(score(args, spread, from_key(keys[expert])) + shift);
+    for (u32 expert = lane; args.bias.dtype != DTYPE_NONE && expert < args.experts; expert += WARP) {
+        keys[expert] = biased_key(args, spread, bias, keys[expert], expert);
     }
     if (args.groups > 0) keep_groups(args, spread, keys, lane);
 
-    const Words picks = keys + args.experts + args.groups;
+    SHARED u32* picks = keys + args.experts + args.groups;
     Leaders own = leaders_of_lane(keys, args.experts, lane);
     NO_UNROLL for (u32 slot = 0; slot < args.k; slot++) {
         const u32 expert = take_best(keys, args.experts, lane, own);
@@ -205,7 +214,7 @@ FN void route_token(CONSTANT RouterArgs& args, u64 token, u32 lane, Words keys, 
     top_key = 0;
     NO_UNROLL for (u32 slot = lane; slot < args.k; slot += WARP) {
         const u32 expert = picks[slot];
-        const u32 key = to_key(load_float(logits, args.logits.dtype, start + expert * args.logits.step));
+        const u32 key = logit_key(args, logits, start, expert);
         ids[slot] = expert;
         picks[slot] = key;
         top_key = greater(top_key, key);
@@ -213,25 +222,13 @@ FN void route_token(CONSTANT RouterArgs& args, u64 token, u32 lane, Words keys, 
     weigh_picks(args, spread, picks, lane, warp_max_u32(top_key), weights);
 }
 
-template <class Words>
-FN void route_tokens(CONSTANT RouterArgs& args, Thread t, Words keys, const DEVICE u8* logits, const DEVICE u8* bias,
-                     DEVICE float* weights, DEVICE u32* ids) {
-    for (u64 token = (u64)t.block_x * t.warps + t.warp; token < args.tokens; token += args.warps) {
-        route_token(args, token, t.lane, keys, logits, bias, weights + token * args.k, ids + token * args.k);
-        warp_barrier();
-    }
-}
-
 #define ROUTER_BUFFERS IN(1, u8, logits), IN(2, u8, bias), OUT(3, float, weights), OUT(4, u32, ids)
 
 KERNEL(router, 128, 8, RouterArgs, ROUTER_BUFFERS) {
     const Thread t = THIS_THREAD;
-    route_tokens(args, t, (SHARED u32*)t.shared + t.warp * (args.experts + args.groups + args.k), logits, bias, weights, ids);
-}
-
-// For more experts than shared memory holds.
-KERNEL(router_wide, 128, 8, RouterArgs, ROUTER_BUFFERS, OUT(5, u32, words)) {
-    const Thread t = THIS_THREAD;
-    const u64 warp = (u64)t.block_x * t.warps + t.warp;
-    route_tokens(args, t, words + warp * (args.experts + args.groups + args.k), logits, bias, weights, ids);
+    SHARED u32* keys = (SHARED u32*)t.shared + t.warp * (args.experts + args.groups + args.k);
+    for (u64 token = (u64)t.block_x * t.warps + t.warp; token < args.tokens; token += args.at_once) {
+        route_token(args, token, t.lane, keys, logits, bias, weights + token * args.k, ids + token * args.k);
+        warp_barrier();
+    }
 }

@@ -50,8 +50,12 @@ pub static SOFTMAX_F64: Family = Family {
 };
 
 /// The router.
-pub static ROUTER: Family =
-    Family { name: "router", files: &[&["shared/router.h"]], variants: &["all"], dialects: BOTH };
+pub static ROUTER: Family = Family {
+    name: "router",
+    files: &[&["shared/router.h", "shared/router_wide.h"]],
+    variants: &["all"],
+    dialects: BOTH,
+};
 
 /// What every kernel that takes weights builds on.
 const PRODUCTS: &[&str] = &[

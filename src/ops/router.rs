@@ -14,6 +14,8 @@ use crate::spec::{
 /// Ids are distinct, in range and best first; a tie goes to the lower id. Weights are always
 /// finite. A NaN logit counts as `-inf`, and a row of only `-inf` gives ids `0..k` with zero weights.
 ///
+/// A row may have up to 2^20 logits, so this is also a top-k over a vocabulary, for any k.
+///
 /// ```
 /// # use candle_core::{Device, Tensor};
 /// let logits = Tensor::new(&[[1f32, 3., 0., 3.]], &Device::Cpu)?;
@@ -74,7 +76,7 @@ impl Router {
     ///
     /// # Errors
     /// If k is 0 or exceeds the experts in the kept groups, the groups do not divide E, E exceeds
-    /// 65,536, or a type, shape or device does not fit.
+    /// 2^20, or a type, shape or device does not fit.
     pub fn route(&self, logits: &Tensor) -> Result<Routing> {
         let mut operands = Operands::new("router", logits);
         let spec = RouterSpec::new(&mut operands, &self.0, logits)?;

@@ -2,10 +2,12 @@
 
 use candle_core::{Result, Tensor, bail};
 
-use super::{FLOAT_TYPES, Operands, Rows, check_dims, check_dtype, check_finite};
+use super::{
+    FLOAT_TYPES, Operands, Rows, check_dims, check_dtype, check_dtype_alone, check_finite,
+};
 
 /// The most experts that a router takes, on every backend.
-const MAX_EXPERTS: usize = 1 << 16;
+const MAX_EXPERTS: usize = 1 << 20;
 
 /// How a router turns logits into scores.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -99,7 +101,7 @@ pub(crate) struct RouterSpec {
 impl RouterSpec {
     pub fn new(operands: &mut Operands, options: &RouterOptions, logits: &Tensor) -> Result<Self> {
         let op = operands.op;
-        check_dtype(op, "logits", logits, FLOAT_TYPES)?;
+        check_dtype_alone(op, "logits", logits, FLOAT_TYPES)?;
         let Some((&experts, leading)) = logits.dims().split_last() else {
             bail!("{op}: expected logits of shape [.., E], got a scalar")
         };

@@ -119,7 +119,7 @@ fn router_inputs_and_options() {
     refused(top(1).route(&zeros(&[3, 0])), &["router", "0 eligible", "got 1"]);
     refused(top(1).route(&zeros(&[])), &["router", "[.., E]", "scalar"]);
     refused(top(1).route(&typed(&[8], U32)), &["router: expected logits", "got U32"]);
-    refused(top(1).route(&vast(&[65_537], F32)), &["router", "65536", "got 65537"]);
+    refused(top(1).route(&vast(&[1_048_577], F32)), &["router", "1048576", "got 1048577"]);
     refused(top(1).scale(f64::NAN).route(&logits), &["router: expected a finite scale", "NaN"]);
     refused(grouped(1, 3, 1), &["router", "divides 8", "got 3"]);
     refused(grouped(1, 0, 0), &["router", "divides 8", "got 0"]);

@@ -99,9 +99,9 @@ fn the_cpu_takes_any_rank() -> Result<()> {
 }
 
 #[test]
-fn a_router_takes_65536_experts() -> Result<()> {
-    let logits = Tensor::arange(0f32, 65_536.0, CPU)?;
-    assert_eq!(Router::top_k(2).route(&logits)?.ids().to_vec1::<u32>()?, [65_535, 65_534]);
+fn a_router_takes_1048576_experts() -> Result<()> {
+    let logits = Tensor::arange(0f32, 1_048_576.0, CPU)?;
+    assert_eq!(Router::top_k(2).route(&logits)?.ids().to_vec1::<u32>()?, [1_048_575, 1_048_574]);
     Ok(())
 }
 

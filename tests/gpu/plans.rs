@@ -165,9 +165,14 @@ fn refusals_name_their_cause() -> Result<()> {
 
 fn router_is_one_launch_with_bounded_scratch() -> Result<()> {
     for target in TARGETS {
-        for (tokens, experts, k) in
-            [(1, 8, 2), (8192, 128, 8), (1 << 34, 64, 1), (8192, 4096, 4096), (8192, 65_536, 8)]
-        {
+        for (tokens, experts, k) in [
+            (1, 8, 2),
+            (8192, 128, 8),
+            (1 << 34, 64, 1),
+            (8192, 4096, 4096),
+            (8192, 65_536, 8),
+            (8192, 1 << 20, 1 << 20),
+        ] {
             let logits = phantom(&[tokens, experts], F32)?;
             for router in [Router::top_k(k), Router::top_k(1).groups(experts, 1, GroupScore::Max)] {
                 let plan = plan_of(target, || router.route(&logits))?;

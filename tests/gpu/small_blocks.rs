@@ -130,10 +130,12 @@ fn softmax_bits_do_not_depend_on_the_layout(limit: u32) -> Result<()> {
 
 fn router_and_its_gradient(limit: u32) -> Result<()> {
     let logits = variable(&[9, 300], 4)?;
-    Limited::new(move |_| limit).agrees(3e-10, || {
-        let routing = Router::top_k(4).route(&logits)?;
-        let ids = routing.ids().to_dtype(DType::F32)?;
-        Ok([with_gradients(routing.weights().clone(), &[&logits])?, vec![ids]].concat())
+    [4, 200].into_iter().try_for_each(|k| {
+        Limited::new(move |_| limit).agrees(3e-10, || {
+            let routing = Router::top_k(k).route(&logits)?;
+            let ids = routing.ids().to_dtype(DType::F32)?;
+            Ok([with_gradients(routing.weights().clone(), &[&logits])?, vec![ids]].concat())
+        })
     })
 }
 

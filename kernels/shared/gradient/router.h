@@ -31,12 +31,12 @@ KERNEL(router_gradient, 128, 4, RouterGradientArgs, IN(1, u8, logits), IN(2, flo
     if (token >= args.tokens) return;
     const u64 start = row_start(args.logits, token), weights_start = row_start(args.weights, token);
     const u64 ids_start = row_start(args.ids, token), grads_start = row_start(args.grads, token);
-    float total = 0.0f;
+    Sum terms = {0.0f, 0.0f};
     for (u32 slot = t.lane; slot < args.k; slot += WARP) {
         const float weight = weights[weights_start + slot * args.weights.step];
-        if (weight != 0.0f) total += weight * grads[grads_start + slot * args.grads.step];
+        if (weight != 0.0f) terms = plus(terms, weight * grads[grads_start + slot * args.grads.step]);
     }
-    total = warp_sum(total);
+    const float total = warp_sum(terms.value);
 
     float top = 0.0f, sum = 0.0f;
     if (args.scoring == SCORING_SOFTMAX) {
@@ -47,8 +47,9 @@ KERNEL(router_gradient, 128, 4, RouterGradientArgs, IN(1, u8, logits), IN(2, flo
     const bool is_constant = abs32(top) == infinity();
     const bool reaches_all = args.scoring == SCORING_SOFTMAX && !args.renormalize && !is_constant;
     if (reaches_all) {
-        for (u32 e = t.lane; e < args.experts; e += WARP) sum += exp32(logit_at(args, logits, start, e) - top);
-        sum = warp_sum(sum);
+        Sum shares = {0.0f, 0.0f};
+        for (u32 e = t.lane; e < args.experts; e += WARP) shares = plus(shares, exp32(logit_at(args, logits, start, e) - top));
+        sum = warp_sum(shares.value);
     }
     DEVICE float* row = out + token * args.experts;
     for (u32 e = t.lane; e < args.experts; e += WARP) {

@@ -45,7 +45,7 @@ pub(super) unsafe fn run<S: Simd>(
                 activation::run(s, spec, buffers, out, second.as_ref().map(Output::buffer));
             }
             GradientSpec::Softmax(spec) => softmax::run(s, spec, buffers, out),
-            GradientSpec::Router(spec) => router::run(spec, buffers, out),
+            GradientSpec::Router(spec) => router::run(s, spec, buffers, out),
             GradientSpec::Input(spec) => input::run(s, spec, buffers, out)?,
             GradientSpec::Weight(spec) => weight::run(s, spec, buffers, out)?,
             GradientSpec::SlotSum(spec) => slot_sum::run(s, spec, buffers, out),

@@ -3,68 +3,153 @@
 //! With `l` the logarithm of a score and `w` its weight, `dw/dl` is `w`, less what a shared
 //! denominator takes back. Working from the weights keeps scores that underflow out of it.
 
-use super::for_rows;
-use crate::cpu::buffer::{Buffer, row_of};
+use super::{BLANK, PIECE, Piece, for_rows, read, runs};
+use crate::cpu::buffer::{Buffer, Run, row_of};
+use crate::cpu::math;
+use crate::cpu::simd::{Lanes, Simd};
 use crate::spec::{RouterGradientSpec, Scoring};
+
+/// A pick costs about as much as this many logits.
+const PICK_ENTRIES: usize = 16;
 
 /// # Safety
 /// `buffers` are the live storages of `spec`. `out` is writable, of the spec's size, and no one
 /// else uses it.
-pub(super) unsafe fn run(spec: &RouterGradientSpec, buffers: &[Buffer], out: Buffer) {
-    for_rows(spec.forward.tokens, spec.forward.experts, &|tokens| {
-        // SAFETY: the caller's promise; this job alone has these tokens.
-        tokens.for_each(|token| unsafe { one_token(spec, buffers, token, out) });
-    });
+pub(super) unsafe fn run<S: Simd>(
+    s: S,
+    spec: &RouterGradientSpec,
+    buffers: &[Buffer],
+    out: Buffer,
+) {
+    for_rows(
+        spec.forward.tokens,
+        spec.forward.experts + PICK_ENTRIES * spec.forward.k,
+        &|tokens| {
+            s.run(
+                #[inline(always)]
+                || {
+                    let (experts, mut piece) = (spec.forward.experts, BLANK);
+                    // SAFETY: the caller's promise; this job alone has these tokens.
+                    unsafe { out.run(tokens.start * experts, 1).fill(tokens.len() * experts, 0.0) };
+                    for token in tokens {
+                        // SAFETY: as above.
+                        unsafe { one_token(s, spec, buffers, (token, out), &mut piece) };
+                    }
+                },
+            );
+        },
+    );
+}
+
+/// `exp(logit - top)` for a span of logits, and 0 for NaN.
+///
+/// # Safety
+/// The span lies within the row.
+#[inline(always)]
+unsafe fn shares<S: Simd>(
+    s: S,
+    logits: Run,
+    span: (usize, usize),
+    top: f32,
+    piece: &mut Piece,
+) -> &mut [Lanes] {
+    // SAFETY: the caller's promise.
+    let values = unsafe { read(s, logits, span, f32::NEG_INFINITY, piece) };
+    for lanes in &mut *values {
+        s.store(lanes, math::exp(s, s.sub(math::nan_to_least(s, s.load(lanes)), s.splat(top))));
+    }
+    values
 }
 
 /// The derivative of a score's logarithm, apart from a softmax's denominator.
-fn log_slope(scoring: Scoring, logit: f64) -> f64 {
+#[inline(always)]
+fn log_slope(scoring: Scoring, logit: impl Fn() -> f64) -> f64 {
     match scoring {
         Scoring::Softmax => 1.0,
-        Scoring::Sigmoid => 1.0 / (1.0 + logit.exp()),
-        // Down here the softplus is an exponential.
-        Scoring::SqrtSoftplus if logit < -30.0 => 0.5,
-        Scoring::SqrtSoftplus => {
-            let softplus = logit.max(0.0) + (-logit.abs()).exp().ln_1p();
-            0.5 / ((1.0 + (-logit).exp()) * softplus)
-        }
+        Scoring::Sigmoid => 1.0 / (1.0 + logit().exp()),
+        Scoring::SqrtSoftplus => match logit() {
+            // Down here the softplus is an exponential.
+            logit if logit < -30.0 => 0.5,
+            logit => {
+                let softplus = logit.max(0.0) + (-logit.abs()).exp().ln_1p();
+                0.5 / ((1.0 + (-logit).exp()) * softplus)
+            }
+        },
     }
 }
 
 /// # Safety
-/// As [`run`], for this token's row of `out`.
-unsafe fn one_token(spec: &RouterGradientSpec, buffers: &[Buffer], token: usize, out: Buffer) {
+/// As [`run`], for this token's row of `out`, which holds zeros.
+#[inline(always)]
+unsafe fn one_token<S: Simd>(
+    s: S,
+    spec: &RouterGradientSpec,
+    buffers: &[Buffer],
+    (token, out): (usize, Buffer),
+    piece: &mut Piece,
+) {
     let router = &spec.forward;
-    let [logits, weights, ids, grads] = [&router.logits, &spec.weights, &spec.ids, &spec.grads]
-        .map(|rows| row_of(buffers, rows, token));
+    let (logits, ids) = (row_of(buffers, &router.logits, token), row_of(buffers, &spec.ids, token));
+    let weights = row_of(buffers, &spec.weights, token);
+    let grads = row_of(buffers, &spec.grads, token);
     let out = out.run(token * router.experts, 1);
-    // SAFETY: the rows have E or k entries, and `picks` has only ids in range.
+    // The caller holds the ids too, and may have overwritten them since the forward pass.
+    let counts = |expert: usize, weight: f64| expert < router.experts && weight != 0.0;
+    // SAFETY: the rows have E or k entries, and only ids in range are used.
     unsafe {
         let logit = |expert: usize| (logits.get(expert) as f32).max(f32::NEG_INFINITY);
-        let picks = (0..router.k).filter(|&slot| weights.get(slot) != 0.0);
-        let picks = picks.map(|slot| (ids.id(slot) as usize, weights.get(slot), grads.get(slot)));
-        // The caller holds the ids too, and may have overwritten them since the forward pass.
-        let picks = picks.filter(|pick| pick.0 < router.experts);
-        let total: f64 = picks.clone().map(|(_, weight, grad)| weight * grad).sum();
+        let mut total = 0.0;
+        for slot in 0..router.k {
+            if counts(ids.id(slot) as usize, weights.get(slot)) {
+                total += weights.get(slot) * grads.get(slot);
+            }
+        }
 
-        out.fill(router.experts, 0.0);
-        if router.scoring == Scoring::Softmax {
-            let top = (0..router.experts).map(logit).fold(f32::NEG_INFINITY, f32::max);
+        let is_softmax = router.scoring == Scoring::Softmax;
+        if is_softmax && router.renormalize && router.bias.is_none() && router.groups.is_none() {
+            // Only the picks matter, and the first has the largest logit.
+            let first = ids.id(0) as usize;
+            if first < router.experts && logit(first).is_infinite() {
+                return;
+            }
+        } else if is_softmax {
+            let mut maxima = s.splat(f32::NEG_INFINITY);
+            for span in runs(router.experts, PIECE) {
+                for lanes in read(s, logits, span, f32::NEG_INFINITY, piece) {
+                    maxima = s.max(s.load(lanes), maxima);
+                }
+            }
+            let top = s.reduce_max(maxima);
             if top.is_infinite() {
                 return;
             }
             if !router.renormalize {
-                let share = |expert: usize| f64::from((logit(expert) - top).exp());
-                let factor = -total / (0..router.experts).map(share).sum::<f64>();
-                for (expert, share) in (0..router.experts).map(share).enumerate() {
-                    out.set(expert, if share == 0.0 { 0.0 } else { (factor * share) as f32 });
+                let (zero, mut sum) = (s.splat(0.0), 0.0);
+                for span in runs(router.experts, PIECE) {
+                    let mut sums = zero;
+                    for lanes in shares(s, logits, span, top, piece) {
+                        sums = s.add(sums, s.load(lanes));
+                    }
+                    sum += f64::from(s.reduce_sum(sums));
+                }
+                let factor = s.splat((-total / sum) as f32);
+                for span in runs(router.experts, PIECE) {
+                    for lanes in shares(s, logits, span, top, piece) {
+                        let share = s.load(lanes);
+                        s.store(lanes, s.select(s.eq(share, zero), zero, s.mul(share, factor)));
+                    }
+                    out.skip(span.0).write(s, span.1, piece, 1.0);
                 }
             }
         }
         let mean = if router.renormalize { total / f64::from(router.scale) } else { 0.0 };
-        for (expert, weight, grad) in picks {
-            let own = weight * (grad - mean) * log_slope(router.scoring, logit(expert).into());
-            out.set(expert, (out.get(expert) + own) as f32);
+        for slot in 0..router.k {
+            let (expert, weight) = (ids.id(slot) as usize, weights.get(slot));
+            if counts(expert, weight) {
+                let slope = log_slope(router.scoring, || logit(expert).into());
+                let own = weight * (grads.get(slot) - mean) * slope;
+                out.set(expert, (out.get(expert) + own) as f32);
+            }
         }
     }
 }

@@ -1,14 +1,17 @@
-//! The router: each token's logits are read once, and ranked and weighed in L1.
+//! The router: each token's logits are read once, and ranked and weighed in cache.
 
 mod select;
 
 use super::buffer::{Buffer, row_of};
+use super::scratch::Vectors;
 use super::simd::{LANES, Lanes, Simd, floats, floats_mut};
 use super::{math, pool};
 use crate::spec::{GroupScore, Groups, RouterSpec, Scoring};
 
 /// Logits in a job; one job runs without the pool.
 const JOB_LOGITS: usize = 4096;
+/// A token costs about as much as this many logits, however few it has.
+const LEAST_LOGITS: usize = 32;
 /// Jobs grow rather than pass this many.
 const JOBS_PER_THREAD: usize = 8;
 /// Vectors of scores that are added in f32, which bounds the rounding error of their sum.
@@ -27,18 +30,21 @@ pub(super) unsafe fn run<S: Simd>(
     weights: Buffer,
     ids: Buffer,
 ) {
-    let per_job =
-        JOB_LOGITS.div_ceil(spec.experts).max(spec.tokens / (JOBS_PER_THREAD * pool::threads()));
+    let least = JOB_LOGITS.div_ceil(spec.experts.max(LEAST_LOGITS));
+    let per_job = least.max(spec.tokens / (JOBS_PER_THREAD * pool::threads()));
     pool::run(spec.tokens.div_ceil(per_job), true, &|jobs| {
         s.run(
             #[inline(always)]
             || {
                 let (row, picks) = (spec.experts.div_ceil(LANES), spec.k.div_ceil(LANES));
-                let mut vectors = vec![Lanes::ZERO; 4 * row + picks];
+                let sizes = [needs_scores(spec), spec.bias.is_some(), spec.groups.is_some()]
+                    .map(|is_needed| if is_needed { row } else { 0 });
+                let mut vectors = Vectors::new();
+                let vectors = vectors.zeroed(row + sizes.iter().sum::<usize>() + picks);
                 let (logits, rest) = vectors.split_at_mut(row);
-                let (scores, rest) = rest.split_at_mut(row);
-                let (bias, rest) = rest.split_at_mut(row);
-                let (kept, picked) = rest.split_at_mut(row);
+                let (scores, rest) = rest.split_at_mut(sizes[0]);
+                let (bias, rest) = rest.split_at_mut(sizes[1]);
+                let (kept, picked) = rest.split_at_mut(sizes[2]);
                 if let Some(rows) = &spec.bias {
                     // SAFETY: the bias has an entry for each expert.
                     unsafe { row_of(buffers, rows, 0).read(s, spec.experts, NOTHING, bias) };
@@ -46,8 +52,8 @@ pub(super) unsafe fn run<S: Simd>(
                 let keep = spec.groups.map_or(0, |groups| groups.keep);
                 let mut indices = vec![0; spec.k + keep];
                 let (best, groups) = indices.split_at_mut(spec.k);
-                let mut token =
-                    Token { logits, scores, bias, kept, picked, best, groups, spare: Vec::new() };
+                let spare = select::Scratch::new();
+                let mut token = Token { logits, scores, bias, kept, picked, best, groups, spare };
 
                 for tokens in jobs.shares(spec.tokens, per_job) {
                     for t in tokens {
@@ -76,7 +82,15 @@ pub(super) unsafe fn run<S: Simd>(
     });
 }
 
-/// One token's working memory. Rows of experts are padded with `-inf`.
+/// Whether every expert's score is needed, and not only those of the picks.
+#[inline(always)]
+fn needs_scores(spec: &RouterSpec) -> bool {
+    spec.bias.is_some()
+        || spec.groups.is_some_and(|groups| groups.score == GroupScore::TopTwoSum)
+        || (spec.scoring == Scoring::Softmax && !spec.renormalize)
+}
+
+/// One token's working memory. Rows of experts are padded with `-inf`, or empty if not needed.
 struct Token<'a> {
     logits: &'a mut [Lanes],
     scores: &'a mut [Lanes],
@@ -87,7 +101,7 @@ struct Token<'a> {
     picked: &'a mut [Lanes],
     best: &'a mut [u32],
     groups: &'a mut [u32],
-    spare: Vec<u64>,
+    spare: select::Scratch,
 }
 
 /// Scores divided by that of the logit `top`, or by a like amount, so that they cannot all
@@ -171,9 +185,8 @@ impl Token<'_> {
 
         let softmax = spec.scoring == Scoring::Softmax;
         let top = if softmax { max } else { 0.0 };
-        let sums_scores = spec.groups.is_some_and(|groups| groups.score == GroupScore::TopTwoSum);
         let mut unit = 1.0;
-        if spec.bias.is_some() || sums_scores || (softmax && !spec.renormalize) {
+        if needs_scores(spec) {
             self.scores.copy_from_slice(self.logits);
             let total = score_all(s, spec.scoring, self.scores, top);
             unit = if softmax { total } else { 1.0 };
@@ -188,7 +201,7 @@ impl Token<'_> {
         match spec.groups {
             None => {
                 let keys = if spec.bias.is_some() { &*self.scores } else { &*self.logits };
-                select::top(s, keys, spec.experts, self.best, &mut self.spare);
+                select::top(s, (keys, spec.experts), self.best, &mut self.spare);
             }
             Some(groups) => s.run(
                 #[inline(always)]
@@ -223,7 +236,7 @@ impl Token<'_> {
         {
             *key = group_score(group, groups.score);
         }
-        select::top(s, group_keys, groups.count, self.groups, &mut self.spare);
+        select::top(s, (group_keys, groups.count), self.groups, &mut self.spare);
         self.groups.sort_unstable();
 
         let len = groups.keep * size;
@@ -232,7 +245,7 @@ impl Token<'_> {
         for (to, &group) in floats_mut(kept).chunks_exact_mut(size).zip(&*self.groups) {
             to.copy_from_slice(&keys[group as usize * size..][..size]);
         }
-        select::top(s, kept, len, self.best, &mut self.spare);
+        select::top(s, (kept, len), self.best, &mut self.spare);
         let size = size as u32;
         for id in &mut *self.best {
             *id = self.groups[(*id / size) as usize] * size + *id % size;

@@ -113,7 +113,7 @@ impl Plan {
     pub(crate) fn new(op: &str, spec: &Spec, target: &Target) -> Result<Self> {
         let plan: Result<Self> = match spec {
             Spec::Softmax(spec) => softmax::plan(spec, target),
-            Spec::Router(spec) => router::plan(spec),
+            Spec::Router(spec) => router::plan(spec, target),
             Spec::MulMatId(spec) => matmul::mul_mat_id(spec, target),
             Spec::Experts(spec) => matmul::experts(spec, target),
             Spec::Gradient(spec) => gradient::plan(spec, target),

@@ -1,4 +1,5 @@
-//! The router: one launch, a warp for each token. See `kernels/shared/router.h`.
+//! The router: one launch, with a warp for each token, or a block for long rows and many picks. See
+//! `kernels/shared/router.h` and `router_wide.h`.
 
 use candle_core::{DType, Result};
 
@@ -12,7 +13,7 @@ device_struct! {
         logits: DeviceRows,
         bias: DeviceRows,
         tokens: u64,
-        warps: u64,
+        at_once: u64,
         experts: u32,
         k: u32,
         groups: u32,
@@ -29,10 +30,15 @@ device_struct! {
 const MOST_WARPS: usize = 4;
 /// What both vendors give a block without being asked for more.
 const SHARED_BYTES: usize = 32 << 10;
-/// For warps whose keys do not fit shared memory. It limits their number, and they loop.
+/// A warp takes its picks one by one, and looks at its keys again for about every second one.
+const MOST_WARP_PICKS: usize = 128;
+const WIDE_THREADS: usize = 256;
+/// The values of a digit in the wide kernel's radix search.
+const DIGITS: usize = 16;
+/// For the wide kernel's keys and ranks. It limits the number of blocks, and they loop.
 const SCRATCH_BYTES: usize = 64 << 20;
 
-pub(super) fn plan(spec: &RouterSpec) -> Result<Plan> {
+pub(super) fn plan(spec: &RouterSpec, target: &Target) -> Result<Plan> {
     let mut plan = Plan::default();
     let mut bindings = vec![Binding::rows(&spec.logits), Binding::optional(spec.bias.as_ref())];
     for dtype in [DType::F32, DType::U32] {
@@ -40,20 +46,23 @@ pub(super) fn plan(spec: &RouterSpec) -> Result<Plan> {
     }
     let (groups, keep) = spec.groups.map_or((0, 0), |groups| (groups.count, groups.keep));
     let warp_bytes = (spec.experts + groups + spec.k) * size_of::<u32>();
-    let warps = (SHARED_BYTES / warp_bytes).min(MOST_WARPS).min(spec.tokens).max(1);
-    let mut blocks = spec.tokens.div_ceil(warps).min(Target::MAX_GRID[0]);
-    let (name, shared_bytes) = if warp_bytes <= SHARED_BYTES {
-        ("router", warps * warp_bytes)
-    } else {
-        blocks = blocks.min(SCRATCH_BYTES / warp_bytes);
-        bindings.push(Binding::Write(plan.scratch(blocks * warp_bytes)));
-        ("router_wide", 0)
-    };
+    let (name, blocks, per_block, threads, shared_bytes) =
+        if warp_bytes <= SHARED_BYTES && spec.k.max(keep) <= MOST_WARP_PICKS {
+            let warps = (SHARED_BYTES / warp_bytes).min(MOST_WARPS).min(spec.tokens).max(1);
+            let blocks = spec.tokens.div_ceil(warps).min(Target::MAX_GRID[0]);
+            ("router", blocks, warps, warps as u32 * WARP, warps * warp_bytes)
+        } else {
+            let bytes = [(spec.experts + groups) * size_of::<u32>(), spec.k * size_of::<u64>()];
+            let blocks = spec.tokens.min(SCRATCH_BYTES / (bytes[0] + bytes[1]));
+            bindings.extend(bytes.map(|bytes| Binding::Write(plan.scratch(blocks * bytes))));
+            let threads = target.threads(WIDE_THREADS);
+            ("router_wide", blocks, 1, threads as u32, DIGITS * (threads + 1) * size_of::<u32>())
+        };
     let args = RouterArgs {
         logits: DeviceRows::new(&spec.logits)?,
         bias: DeviceRows::optional(spec.bias.as_ref())?,
         tokens: spec.tokens as u64,
-        warps: (blocks * warps) as u64,
+        at_once: (blocks * per_block) as u64,
         experts: spec.experts as u32,
         k: spec.k as u32,
         groups: groups as u32,
@@ -73,7 +82,7 @@ pub(super) fn plan(spec: &RouterSpec) -> Result<Plan> {
     plan.push(Launch {
         kernel: Kernel::new(&ROUTER, "all", name),
         grid: [blocks, 1, 1],
-        threads: warps as u32 * WARP,
+        threads,
         shared_bytes: shared_bytes as u32,
         args: Args::new(&args),
         bindings,

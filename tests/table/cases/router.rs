@@ -17,7 +17,8 @@ pub fn cases() -> Vec<Vec<Case>> {
             saturated_scores_do_not_tie, underflowing_scores_renormalise, non_finite_logits,
             infinite_logits_share_a_softmax, weights_stay_finite, non_finite_bias,
             every_type_and_layout, no_tokens, repeats_bit_for_bit,
-            random_shapes_layouts_and_options,
+            random_shapes_layouts_and_options, every_k_in_every_order, a_vocabulary,
+            a_long_peaked_row, many_picks_with_every_option,
         ],
         cases![Speed; many_tokens],
         cases![BatchInvariance; tokens_do_not_depend_on_the_batch],
@@ -188,6 +189,59 @@ fn k_may_be_every_expert(backend: &Backend) -> Result<()> {
     }
     let groups = Some((5, 3, GroupScore::Max));
     check_random(backend, &Options { groups, bias: bias(60), ..Options::top_k(36) }, 3, 60)
+}
+
+/// Rows that leave a search by threshold or by digits few candidates, many, or only ties.
+fn every_k_in_every_order(backend: &Backend) -> Result<()> {
+    let (mut random, experts) = (Random::new(6), 600);
+    let rows = [
+        random.normals(experts, 2.0),
+        (0..experts).map(|id| id as f64 / 64.0).collect(),
+        (0..experts).map(|id| (id % 16 * 8) as f64 - id as f64 / 256.0).collect(),
+        (0..experts).map(|_| random.pick(&[-1.0, 0.0, -0.0, 1.5])).collect(),
+        (0..experts).map(|id| if id % 97 == 96 { 1.0 } else { 0.0 }).collect(),
+        (0..experts).map(|id| if id + 3 < experts { -INF } else { 0.0 }).collect(),
+    ];
+    let logits = tensor(&rows.concat(), (rows.len(), experts), F32)?;
+    let ks =
+        backend.sizes(&[1, 16, 128, 129, 257, 599], &Vec::from_iter((2..100).chain([200, 600])));
+    ks.into_iter().try_for_each(|k| {
+        check_in(backend, &Options::top_k(k), &logits, View::Contiguous).map(drop)
+    })
+}
+
+/// BF16 has few values, so most of these picks tie with others.
+fn a_vocabulary(backend: &Backend) -> Result<()> {
+    let (mut random, experts) = (Random::new(7), 151_936);
+    let (few, more) =
+        ([(40, F32), (1000, DType::BF16)], [(1, F32), (50, DType::F16), (experts, F32)]);
+    for (k, dtype) in backend.sizes(&few, &more) {
+        let options = Options { renormalize: k != 40, ..Options::top_k(k) };
+        check_in(backend, &options, &random.normal(&[1, experts], 3.0, dtype)?, View::Offset)?;
+    }
+    Ok(())
+}
+
+/// One large score among many that a running f32 sum would round away.
+fn a_long_peaked_row(backend: &Backend) -> Result<()> {
+    let mut row = vec![0.0; 1 << 20];
+    row[0] = 17.0;
+    check_row(backend, &Options { renormalize: false, ..Options::top_k(3) }, &row).map(drop)
+}
+
+fn many_picks_with_every_option(backend: &Backend) -> Result<()> {
+    let (mut random, experts, k) = (Random::new(8), 384, 130);
+    let groups = [(8, 4), (96, 40), (384, 200)].into_iter().cycle();
+    for (options, (count, keep)) in variants(k).zip(groups) {
+        for (score, bias) in [(GroupScore::Max, None), (GroupScore::TopTwoSum, bias(experts))] {
+            let groups = Some((count, keep, score));
+            check_random(backend, &Options { groups, bias, ..options.clone() }, 2, experts)?;
+        }
+        check_row(backend, &options, &vec![NAN; experts])?;
+        let wild: Vec<_> = (0..experts).map(|_| random.pick(&[NAN, -INF, -INF, -300.0])).collect();
+        check_row(backend, &options, &wild)?;
+    }
+    Ok(())
 }
 
 fn bias_picks_but_does_not_weigh(backend: &Backend) -> Result<()> {

@@ -8,7 +8,7 @@ use super::checks::{all_zero, bound, compare, gradients};
 use crate::backend::Backend;
 use crate::cases::for_seeds;
 use crate::cases::router::{SCORINGS, build, variants};
-use crate::compare::{exactly, values};
+use crate::compare::{exactly, nmse, values};
 use crate::inputs::{INF, NAN, Random, VIEWS, View, tensor};
 use crate::reference;
 
@@ -16,6 +16,7 @@ pub fn cases() -> Vec<Vec<Case>> {
     vec![cases![Nothing;
         router_with_every_scoring, router_with_random_options, router_whose_scores_underflow,
         router_of_non_finite_logits, router_of_nothing, router_whose_ids_are_overwritten,
+        router_of_a_long_peaked_row,
     ]]
 }
 
@@ -84,6 +85,24 @@ fn router_whose_scores_underflow(backend: &Backend) -> Result<()> {
     variants(3).try_for_each(|options| {
         check(backend, View::Contiguous, &options, tensor(&logits.concat(), (3, 4), F32)?).map(drop)
     })
+}
+
+/// Two large scores among many that a running f32 sum would round away.
+fn router_of_a_long_peaked_row(backend: &Backend) -> Result<()> {
+    let (mut row, seed) = (vec![0.0; 151_936], [1.0, -0.25]);
+    row[..2].fill(17.0);
+    let sum: f64 = row.iter().map(|logit: &f64| logit.exp()).sum();
+    let shares: Vec<_> = row.iter().map(|logit| logit.exp() / sum).collect();
+    let total = shares[0] * seed[0] + shares[1] * seed[1];
+    let of_logit = |(id, share): (usize, &f64)| share * (seed.get(id).unwrap_or(&0.0) - total);
+    let expected: Vec<_> = shares.iter().enumerate().map(of_logit).collect();
+
+    let options = reference::Router { renormalize: false, ..reference::Router::top_k(2) };
+    let (logits, seed) = ([tensor(&row, row.len(), F32)?], tensor(&seed, 2, F32)?);
+    let op = |t: &[Tensor]| weights(backend, &options, &t[0]);
+    let got = &gradients(backend, View::Contiguous, &logits, &op, &seed)?[0];
+    nmse(got, &expected, bound(F32))?;
+    nmse(&got.narrow(0, 2, row.len() - 2)?, &expected[2..], bound(F32)).context("those not picked")
 }
 
 fn router_of_non_finite_logits(backend: &Backend) -> Result<()> {
