@@ -3,12 +3,12 @@
 use candle_core::{D, DType, Device, Module, Result, Tensor, bail};
 use candle_nn::Linear;
 
-use crate::ops::copy;
 use crate::ops::experts::{Experts, Projection};
 use crate::ops::mul_mat_id::project;
 use crate::ops::router::{Router, Routing};
-use crate::ops::weights::ExpertWeights;
 use crate::spec::{check_device, count_tokens};
+use crate::tensors::copy;
+use crate::weights::ExpertWeights;
 
 const OP: &str = "MoeLayer";
 

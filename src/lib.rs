@@ -17,6 +17,8 @@ mod load;
 mod memory;
 mod ops;
 mod spec;
+mod tensors;
+mod weights;
 
 pub use format::Format;
 pub use layer::MoeLayer;
@@ -28,8 +30,8 @@ pub use ops::losses::{load_balancing_loss, router_z_loss};
 pub use ops::mul_mat_id::mul_mat_id;
 pub use ops::router::{Router, Routing};
 pub use ops::softmax::{Softmax, log_softmax, softmax, softmax_last_dim};
-pub use ops::weights::ExpertWeights;
 pub use spec::{Activation, GroupScore, NonFinite, Scoring};
+pub use weights::ExpertWeights;
 
 /// Compiles the manual's snippets.
 #[cfg(doctest)]

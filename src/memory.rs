@@ -1,6 +1,7 @@
 //! Allocations that fail with an error, and that ask for huge pages when they are large.
 
-use std::alloc::{self, Layout};
+use std::alloc::{Layout, alloc_zeroed};
+use std::ptr::NonNull;
 
 use bytemuck::Zeroable;
 use candle_core::{CpuStorage, DType, Result, bail};
@@ -23,29 +24,31 @@ fn advise_huge_pages(_start: *mut u8, _bytes: usize) {
     }
 }
 
-/// An empty vector with room for exactly `len` values, whose bytes are zero if `zero`.
-pub(crate) fn reserve<T>(len: usize, zero: bool) -> Result<Vec<T>> {
-    const { assert!(size_of::<T>() > 0) };
-    if len == 0 {
-        return Ok(Vec::new());
-    }
-    let start = Layout::array::<T>(len).map_or(std::ptr::null_mut(), |layout| {
-        // SAFETY: neither `len` nor the size of `T` is 0, so the layout is not empty.
-        unsafe { if zero { alloc::alloc_zeroed(layout) } else { alloc::alloc(layout) } }
-    });
-    if start.is_null() {
+fn checked<T>(values: Option<Vec<T>>, len: usize) -> Result<Vec<T>> {
+    let Some(mut values) = values else {
         bail!("out of memory: cannot allocate {len} values of {} bytes", size_of::<T>())
-    }
-    advise_huge_pages(start, len * size_of::<T>());
-    // SAFETY: `start` comes from the global allocator, with the layout of `len` values.
-    Ok(unsafe { Vec::from_raw_parts(start.cast(), 0, len) })
+    };
+    advise_huge_pages(values.as_mut_ptr().cast(), len * size_of::<T>());
+    Ok(values)
 }
 
+/// An empty vector with room for `len` values.
+pub(crate) fn reserve<T>(len: usize) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    checked(values.try_reserve_exact(len).ok().map(|()| values), len)
+}
+
+/// Fresh pages are zero already, so this writes none of a large vector, as `Vec::resize` would.
 pub(crate) fn zeroed<T: Zeroable>(len: usize) -> Result<Vec<T>> {
-    let mut values = reserve(len, true)?;
-    // SAFETY: the capacity is `len`, and zero bytes are a valid `T`.
-    unsafe { values.set_len(len) };
-    Ok(values)
+    let values = Layout::array::<T>(len).ok().and_then(|layout| match layout.size() {
+        0 => Some((0..len).map(|_| T::zeroed()).collect()),
+        // SAFETY: the layout is not empty, and is that of `len` values, for which zeros are valid.
+        _ => unsafe {
+            let start = NonNull::new(alloc_zeroed(layout))?;
+            Some(Vec::from_raw_parts(start.as_ptr().cast(), len, len))
+        },
+    });
+    checked(values, len)
 }
 
 /// Zeros of one of the types that weights are stored in.

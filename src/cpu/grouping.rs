@@ -76,7 +76,7 @@ impl Grouping {
         held: Held,
         mut invalid: impl FnMut(usize, usize),
     ) -> Result<Self> {
-        let mut picks = memory::reserve(tokens.len() * slots, false)?;
+        let mut picks = memory::reserve(tokens.len() * slots)?;
         for (token, row) in tokens.enumerate() {
             let ids = row_of(buffers, ids, row);
             for slot in 0..slots {

@@ -13,8 +13,8 @@ use super::within;
 use crate::layer::{Latent, MoeLayer};
 use crate::ops::experts::Experts;
 use crate::ops::router::Router;
-use crate::ops::weights::ExpertWeights;
 use crate::spec::{GroupScore, Scoring};
+use crate::weights::ExpertWeights;
 
 impl MoeLayer {
     /// Loads the MoE block of `blk.{layer}`, each projection in the format that the file gives it.

@@ -12,10 +12,10 @@ use super::family::{SharedKind, Stacking, Variant};
 use super::shard::{Files, checked_range, placed};
 use super::within;
 use crate::layer::{Latent, MoeLayer};
-use crate::ops::copy;
 use crate::ops::experts::Experts;
 use crate::ops::router::Router;
-use crate::ops::weights::ExpertWeights;
+use crate::tensors::copy;
+use crate::weights::ExpertWeights;
 
 const ZEROS: Init = Init::Const(0.0);
 const ONES: Init = Init::Const(1.0);

@@ -2,14 +2,14 @@
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use super::backward::{experts::Pass, linear::Slots};
 use super::call::Call;
-use super::copy;
 use super::router::Routing;
-use super::weights::ExpertWeights;
+use super::stepwise::{Pass, Slots};
 use crate::spec::{
     Activation, ExpertsSpec, Mlp, Operands, Shared, Spec, check_device, count_pairs,
 };
+use crate::tensors::copy;
+use crate::weights::ExpertWeights;
 
 const OP: &str = "Experts";
 

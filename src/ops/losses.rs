@@ -2,10 +2,10 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::copy;
 use super::router::Routing;
 use super::softmax::softmax;
 use crate::spec::{check_device, check_view};
+use crate::tensors::copy;
 
 /// The loss that evens out the experts' load, as in transformers' Mixtral and its descendants:
 /// E times the sum, over experts, of picks per token times mean softmax probability. Both are

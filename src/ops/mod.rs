@@ -2,11 +2,9 @@
 
 pub(crate) mod backward;
 mod call;
-pub(crate) mod copy;
 pub(crate) mod experts;
 pub(crate) mod losses;
 pub(crate) mod mul_mat_id;
 pub(crate) mod router;
 pub(crate) mod softmax;
-pub(crate) mod view;
-pub(crate) mod weights;
+mod stepwise;

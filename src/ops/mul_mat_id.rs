@@ -2,10 +2,10 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::backward::linear::Slots;
 use super::call::Call;
-use super::weights::ExpertWeights;
+use super::stepwise::Slots;
 use crate::spec::{MulMatIdSpec, Operands, Spec, count_inputs, count_tokens};
+use crate::weights::ExpertWeights;
 
 /// `out[t, s, :] = weights[ids[t, s]] · xs[t, s % C, :]`.
 ///

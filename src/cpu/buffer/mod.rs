@@ -69,11 +69,11 @@ pub(super) struct Output {
 impl Output {
     pub fn new(dtype: DType, len: usize) -> Result<Self> {
         let mut storage = match dtype {
-            DType::F32 => CpuStorage::F32(memory::reserve(len, false)?),
-            DType::F16 => CpuStorage::F16(memory::reserve(len, false)?),
-            DType::BF16 => CpuStorage::BF16(memory::reserve(len, false)?),
-            DType::F64 => CpuStorage::F64(memory::reserve(len, false)?),
-            DType::U32 => CpuStorage::U32(memory::reserve(len, false)?),
+            DType::F32 => CpuStorage::F32(memory::reserve(len)?),
+            DType::F16 => CpuStorage::F16(memory::reserve(len)?),
+            DType::BF16 => CpuStorage::BF16(memory::reserve(len)?),
+            DType::F64 => CpuStorage::F64(memory::reserve(len)?),
+            DType::U32 => CpuStorage::U32(memory::reserve(len)?),
             _ => bail!("no op gives {dtype:?}"),
         };
         Ok(Self { buffer: Buffer::of_mut(&mut storage)?, storage, len })

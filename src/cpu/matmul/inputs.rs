@@ -82,14 +82,12 @@ impl Inputs {
     /// `rows` unwritten rows of `len` entries.
     pub fn new(form: Form, rows: usize, len: usize) -> Result<Self> {
         let row_bytes = form.row_bytes(len);
-        let mut memory = memory::reserve::<u8>(
-            rows.saturating_mul(row_bytes).saturating_add(CACHE_LINE),
-            false,
-        )?;
+        let mut memory =
+            memory::reserve::<u8>(rows.saturating_mul(row_bytes).saturating_add(CACHE_LINE))?;
         let start = memory.as_mut_ptr();
         let start = start.wrapping_add(start.addr().wrapping_neg() % CACHE_LINE);
         let counted = if matches!(form, Form::Int8 | Form::Int8Pairs) { rows } else { 0 };
-        let mut written = memory::reserve(counted, false)?;
+        let mut written = memory::reserve(counted)?;
         written.resize_with(counted, AtomicUsize::default);
         Ok(Self { form, len, row_bytes, written, start, _memory: memory })
     }

@@ -11,9 +11,9 @@ use candle_nn::{Init, VarBuilder};
 use self::fp8::{Stored, looks_like_fp8};
 use super::within;
 use crate::format::Format;
-use crate::ops::weights::{ExpertWeights, WeightsWriter, with_bytes};
-use crate::ops::{copy, view};
 use crate::spec::{FLOAT_TYPES, checked_shape, share_storage};
+use crate::tensors::{copy, view};
+use crate::weights::{ExpertWeights, WeightsWriter, with_bytes};
 
 /// What a `VarMap` fills a new matrix with: transformers' default.
 pub(super) const RANDOM: Init = Init::Randn { mean: 0.0, stdev: 0.02 };

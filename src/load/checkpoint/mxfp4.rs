@@ -8,7 +8,7 @@ use crate::cpu::{dequantize, pool};
 use crate::format::Format;
 use crate::load::within;
 use crate::memory;
-use crate::ops::weights::{ExpertWeights, with_bytes};
+use crate::weights::{ExpertWeights, with_bytes};
 
 impl Checkpoint<'_> {
     pub fn has_mxfp4(&self, name: &str) -> bool {

@@ -20,8 +20,8 @@ use super::within;
 use crate::cpu::dequantize;
 use crate::format::Format;
 use crate::memory;
-use crate::ops::weights::{ExpertWeights, WeightsWriter};
 use crate::spec::checked_shape;
+use crate::weights::{ExpertWeights, WeightsWriter};
 
 /// The GGUF types that are no [`Format`], so that errors can name them.
 #[rustfmt::skip]

@@ -4,31 +4,16 @@
 //! the size of every gradient that passes through its graph, so the fewer do, the better.
 
 pub(crate) mod direct;
-pub(super) mod experts;
-pub(super) mod linear;
+mod experts;
+mod linear;
 pub(super) mod node;
 pub(super) mod router;
 mod second_order;
 pub(super) mod softmax;
 
-use candle_core::{DType, Result, Shape, Tensor};
+use candle_core::{DType, Result, Tensor};
 
-use super::call::Call;
-use super::copy;
-use crate::spec::{GradientSpec, Operands, Spec, checked_shape};
-
-fn call(spec: GradientSpec, operands: Operands, dims: &[usize]) -> Result<Call> {
-    let shape = checked_shape(operands.op, dims)?;
-    Ok(Call::new(Spec::Gradient(Box::new(spec)), operands, shape))
-}
-
-/// `tensor`, detached, in another shape.
-fn reshaped(tensor: &Tensor, shape: impl Into<Shape>) -> Result<Tensor> {
-    match tensor.elem_count() {
-        0 => Tensor::zeros(shape, tensor.dtype(), tensor.device()),
-        _ => copy::contiguous(&tensor.detach())?.reshape(shape.into()),
-    }
-}
+use crate::tensors::copy;
 
 /// Undoes a broadcast from `dims`. The result keeps the rank of `tensor`.
 fn sum_to(tensor: &Tensor, dims: &[usize]) -> Result<Tensor> {

@@ -14,10 +14,11 @@ use candle_core::{
     Storage, Tensor, TensorId, bail,
 };
 
+use super::direct;
 use super::second_order::Role;
-use super::{direct, reshaped};
 use crate::ops::call::Call;
-use crate::ops::copy;
+use crate::ops::stepwise::reshaped;
+use crate::tensors::copy;
 
 type Deferred = Box<dyn FnOnce() -> Result<Tensor> + Send>;
 

@@ -3,8 +3,8 @@
 
 use candle_core::{Result, Tensor};
 
-use super::call;
 use super::node::Value;
+use crate::ops::stepwise::call;
 use crate::spec::{GradientSpec, Operands, RouterGradientSpec, RouterOptions, RouterSpec};
 
 const OP: &str = "router";

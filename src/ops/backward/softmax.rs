@@ -3,7 +3,8 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::node::Value;
-use super::{call, sum_to};
+use super::sum_to;
+use crate::ops::stepwise::call;
 use crate::spec::{
     GradientSpec, Operands, SoftmaxGradientSpec, SoftmaxOperand, SoftmaxOptions, SoftmaxSpec,
 };

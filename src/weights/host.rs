@@ -9,8 +9,8 @@ use super::transfer::{AlignedStorage, move_to, with_bytes};
 use crate::cpu::pool;
 use crate::format::panel::{self, PANEL_ROWS};
 use crate::format::{Format, encode::encode};
-use crate::ops::copy;
 use crate::spec::{check_dims, checked_shape};
+use crate::tensors::copy;
 
 /// Fills a stack of matrices an expert at a time, so that a loader never holds a second copy.
 pub(crate) struct WeightsWriter {

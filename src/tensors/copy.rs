@@ -9,7 +9,7 @@ fn check_room(tensor: &Tensor, dtype: DType) -> Result<()> {
     if tensor.device().is_cpu() {
         let bytes = tensor.elem_count().saturating_mul(dtype.size_in_bytes());
         // The optimiser would drop an allocation that nothing uses.
-        std::hint::black_box(memory::reserve::<u8>(bytes, false)?);
+        std::hint::black_box(memory::reserve::<u8>(bytes)?);
     }
     Ok(())
 }

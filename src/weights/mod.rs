@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use super::{copy, view};
 use crate::format::{Format, panel::PANEL_ROWS};
 use crate::spec::{
     ACTIVATION_TYPES, FLOAT_TYPES, Matrices, Operands, check_device, check_dims, check_dtype,
     check_finite, checked_shape, share_storage,
 };
+use crate::tensors::{copy, view};
 use transfer::move_to;
 
 pub(crate) use host::WeightsWriter;

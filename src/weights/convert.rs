@@ -9,8 +9,8 @@ use crate::cpu::dequantize;
 use crate::format::Format;
 use crate::format::panel::{self, PANEL_ROWS};
 use crate::memory;
-use crate::ops::copy;
 use crate::spec::{FLOAT_TYPES, check_dtype, checked_shape};
+use crate::tensors::copy;
 
 impl ExpertWeights {
     /// Copies a candle `QTensor` `[E, N, K]`, or `[N, K]` for E = 1, on its device.

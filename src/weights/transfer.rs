@@ -8,7 +8,7 @@ use candle_core::{CpuStorage, DType, Device, Result, Storage, Tensor, WithDType}
 use half::{bf16, f16};
 
 use crate::memory;
-use crate::ops::copy;
+use crate::tensors::copy;
 
 /// Stored weights start on a cache line, so that no vector load straddles two.
 const ALIGNMENT: usize = 64;

@@ -1,0 +1,4 @@
+//! What candle's tensors lack.
+
+pub(crate) mod copy;
+pub(crate) mod view;
