@@ -2,11 +2,6 @@
 //!
 //! `cargo bench --bench load -- MODEL [--format q4_k]`
 
-#[path = "common/heap.rs"]
-mod heap;
-#[path = "../examples/shared/resident.rs"]
-mod resident;
-
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -17,6 +12,11 @@ use candle_core::{DType, Device};
 use candle_moe_ops::{Format, Gguf, MoeConfig, MoeLayer};
 use candle_nn::VarBuilder;
 use clap::Parser;
+use support::heap;
+use support::resident;
+
+#[global_allocator]
+static ALLOCATOR: support::heap::Counting = support::heap::Counting;
 
 /// More layers than any model has.
 const MAX_LAYERS: usize = 1024;

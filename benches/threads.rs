@@ -3,10 +3,6 @@
 //! Each case runs in a process of its own, as the thread count is fixed at the first op. The cases
 //! take turns, and a row gives the median, least and most of its turns' mean times.
 
-#[path = "common/mod.rs"]
-#[allow(dead_code, reason = "other benchmarks use the rest")]
-mod common;
-
 use std::process::{Child, Command};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
@@ -16,8 +12,7 @@ use candle_core::quantized::{GgmlDType, QMatMul, QTensor};
 use candle_core::{Device, Module, Tensor};
 use candle_moe_ops::{Format, backend_name};
 use clap::{Parser, ValueEnum};
-
-use common::{Layer, Shape, normal};
+use support::layers::{Layer, Shape, normal};
 
 /// Granite's.
 const SHAPE: Shape = Shape { experts: 32, top_k: 8, hidden: 1024, intermediate: 512 };

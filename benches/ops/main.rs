@@ -2,11 +2,6 @@
 //!
 //! `CANDLE_MOE_BENCH_DEVICE` chooses `cpu` (the default), `cuda` or `metal`.
 
-#[path = "../common/mod.rs"]
-mod common;
-#[path = "../../examples/moe/expert_loop.rs"]
-mod expert_loop;
-
 use std::cell::LazyCell;
 use std::time::Duration;
 
@@ -14,9 +9,8 @@ use anyhow::{Result, bail};
 use candle_core::{D, DType, Device, Module, Tensor};
 use candle_moe_ops::{Format, Router, mul_mat_id};
 use criterion::{BatchSize, Bencher, Criterion};
-
-use common::{Layer, Shape, check, normal, stack, stock_router};
-use expert_loop::{ExpertLoop, candle_matrix};
+use support::expert_loop::{ExpertLoop, candle_matrix};
+use support::layers::{Layer, Shape, check, normal, stack, stock_router};
 
 /// Granite's.
 const SHAPE: Shape = Shape { experts: 32, top_k: 8, hidden: 1024, intermediate: 512 };

@@ -3,12 +3,7 @@
 //! `cargo bench --bench train -- [--python PYTHON]`. Each contender runs in a process of its own,
 //! so that its peak memory is its own, and the rounds interleave them.
 
-#[allow(dead_code, reason = "the examples use the rest")]
-#[path = "../../examples/shared/cli.rs"]
-mod cli;
 mod models;
-#[path = "../../examples/shared/resident.rs"]
-mod resident;
 
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
@@ -17,8 +12,10 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use candle_core::Tensor;
 use clap::{Parser, ValueEnum};
+use support::cli;
+use support::cli::DeviceName;
+use support::resident;
 
-use cli::DeviceName;
 use models::{Model, Shape};
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use anyhow::{Context, Result};
 use candle_core::{Device, Module, Tensor};
 use candle_moe_ops::Format;
+use support::layers::{Layer, Shape};
 
-use crate::common::{Layer, Shape};
 use crate::table::Table;
 use crate::timing::{PAUSE, Peer, Rounds, time};
 use crate::{Fresh, threads};

@@ -1,10 +1,6 @@
 //! Prints tables of this crate's CPU speed beside other programs'. `benches/versus-ggml` builds
 //! those and runs this.
 
-#[path = "../common/mod.rs"]
-mod common;
-#[path = "../common/heap.rs"]
-mod heap;
 mod layer;
 mod rowwise;
 mod scaling;
@@ -15,8 +11,8 @@ use anyhow::{Context, Result};
 use candle_core::{Device, Tensor};
 use candle_moe_ops::{Format, backend_name};
 use clap::{Parser, ValueEnum};
+use support::layers::{Shape, normal};
 
-use common::{Shape, normal};
 use timing::{Peer, Rounds};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use candle_core::DType::{BF16, F16, F32};
 use candle_moe_ops::{Router, Softmax};
+use support::layers::{check, normal, stock_router};
 
-use crate::common::{check, normal, stock_router};
 use crate::table::Table;
 use crate::timing::{Rounds, time};
 use crate::{Fresh, threads};

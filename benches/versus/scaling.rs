@@ -5,9 +5,13 @@ use std::time::Instant;
 use anyhow::Result;
 use candle_core::Device;
 use candle_moe_ops::Format;
+use support::heap;
+use support::layers::{Layer, Shape};
 
-use crate::common::{Layer, Shape};
-use crate::{Fresh, heap};
+use crate::Fresh;
+
+#[global_allocator]
+static ALLOCATOR: support::heap::Counting = support::heap::Counting;
 
 const TOKENS: [usize; 4] = [512, 5120, 2048, 20_480];
 

@@ -1,8 +1,5 @@
 //! Builds a random MoE layer, checks it against the plain candle loop over experts, and times both.
 
-#[path = "../shared/cli.rs"]
-mod cli;
-mod expert_loop;
 #[cfg(test)]
 mod tests;
 
@@ -17,8 +14,8 @@ use candle_nn::Linear;
 use clap::{Parser, builder::RangedU64ValueParser};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 use rand_distr::StandardNormal;
-
-use expert_loop::{ExpertLoop, candle_type};
+use support::cli;
+use support::expert_loop::{ExpertLoop, candle_type};
 
 const TIME_PER_SIDE: Duration = Duration::from_millis(500);
 const BAR_WIDTH: usize = 40;

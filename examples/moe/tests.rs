@@ -1,16 +1,10 @@
 //! Runs the command.
 
-#[path = "../shared/checks.rs"]
-mod checks;
-#[path = "../shared/own_binary.rs"]
-mod own_binary;
-
 use anyhow::{Result, ensure};
-
-use checks::{
+use support::checks::{
     fails_in_one_line, refuses_common_mistakes, stdout_of, survives_a_closed_pipe, trial,
 };
-use own_binary::{command, test_unless_child};
+use support::own_binary::{command, test_unless_child};
 
 const SMALL: [&str; 8] =
     ["--experts", "4", "--top-k", "2", "--hidden", "256", "--intermediate", "256"];

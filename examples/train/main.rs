@@ -1,8 +1,5 @@
 //! Trains a small MoE layer with AdamW: all of it, or adapters over frozen Q4_K experts.
 
-#[allow(dead_code, reason = "this example has no --format")]
-#[path = "../shared/cli.rs"]
-mod cli;
 mod data;
 #[cfg(test)]
 mod tests;
@@ -20,6 +17,7 @@ use candle_moe_ops::{
 use candle_nn::{AdamW, Optimizer, VarBuilder, loss::mse};
 use clap::{Parser, builder::RangedU64ValueParser};
 use indicatif::ProgressBar;
+use support::cli;
 
 use data::{HIDDEN, Random, Task};
 

@@ -1,18 +1,13 @@
 //! Trains in this process, and runs the command.
 
-#[path = "../shared/checks.rs"]
-mod checks;
-#[path = "../shared/own_binary.rs"]
-mod own_binary;
-
 use anyhow::{Result, ensure};
 use clap::Parser;
-
-use crate::{Args, train};
-use checks::{
+use support::checks::{
     fails_in_one_line, refuses_common_mistakes, stdout_of, survives_a_closed_pipe, trial,
 };
-use own_binary::{command, test_unless_child};
+use support::own_binary::{command, test_unless_child};
+
+use crate::{Args, train};
 
 pub fn main() {
     test_unless_child(vec![

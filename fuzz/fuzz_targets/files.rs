@@ -2,17 +2,14 @@
 //! otherwise a shape and blocks for `from_bytes`. Any of them may be refused, but none may panic.
 #![no_main]
 
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../../tests/table/formats.rs"]
-mod formats;
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
+use support::formats::{FORMATS, block_len, stored_bytes};
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_moe_ops::{ExpertWeights, Format, Gguf, MoeConfig, MoeLayer, mul_mat_id};
 use candle_nn::VarBuilder;
-use formats::{FORMATS, block_len, stored_bytes};
 use serde_json::Value;
 
 const CPU: &Device = &Device::Cpu;

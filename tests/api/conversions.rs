@@ -6,9 +6,9 @@ use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{DType, Result, Tensor};
 use candle_moe_ops::{ExpertWeights, Format};
 use rand::{RngCore, SeedableRng, rngs::StdRng};
+use support::formats::{FORMATS, block_len, stored_bytes};
 
-use crate::formats::{FORMATS, block_len, stored_bytes};
-use crate::support::{CPU, bits, floats, normal};
+use crate::inputs::{CPU, bits, floats, normal};
 
 fn fixture() -> Result<HashMap<String, Tensor>> {
     candle_core::safetensors::load_buffer(

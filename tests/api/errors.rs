@@ -8,9 +8,9 @@ use candle_moe_ops::{
     Softmax, log_softmax, mul_mat_id, softmax, softmax_last_dim,
 };
 use candle_nn::Linear;
+use support::formats::FORMATS;
 
-use crate::formats::FORMATS;
-use crate::support::{CPU, refused};
+use crate::inputs::{CPU, refused};
 
 fn typed(dims: &[usize], dtype: DType) -> Tensor {
     Tensor::zeros(dims, dtype, CPU).unwrap()

@@ -4,9 +4,9 @@ use candle_core::{DType, Result, Tensor, Var};
 use candle_moe_ops::{ExpertWeights, Experts, Format, Routing, Softmax, mul_mat_id, softmax};
 use half::bf16;
 use rand::{SeedableRng, rngs::StdRng};
+use support::formats::{random_blocks, stored_bytes};
 
-use crate::formats::{random_blocks, stored_bytes};
-use crate::support::{CPU, bits, floats, normal};
+use crate::inputs::{CPU, bits, floats, normal};
 
 /// Side by side, they would add up.
 static ONE_AT_A_TIME: std::sync::Mutex<()> = std::sync::Mutex::new(());

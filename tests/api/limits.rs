@@ -7,7 +7,7 @@ use candle_moe_ops::{
     ExpertWeights, Experts, Format, MoeConfig, Router, Routing, Softmax, mul_mat_id, softmax,
 };
 
-use crate::support::{CPU, bits, floats, normal, random_layer, refused};
+use crate::inputs::{CPU, bits, floats, normal, random_layer, refused};
 
 /// One element short of `dims`.
 fn short(dims: &[usize], storage: fn(usize) -> CpuStorage) -> Tensor {

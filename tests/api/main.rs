@@ -3,14 +3,10 @@
 
 mod conversions;
 mod errors;
-#[path = "../table/formats.rs"]
-mod formats;
-#[path = "../../benches/common/heap.rs"]
-mod heap;
+mod inputs;
 mod large;
 mod limits;
 mod memory;
-mod support;
 mod threads;
 mod tiers;
 mod training;

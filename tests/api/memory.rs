@@ -7,10 +7,13 @@ use candle_moe_ops::{
     ExpertWeights, Experts, Format, MoeConfig, MoeLayer, Router, Softmax, hooks, mul_mat_id,
 };
 use candle_nn::{VarBuilder, VarMap};
+use support::formats::{FORMATS, stored_bytes};
+use support::heap::{LARGEST, measure};
 
-use crate::formats::{FORMATS, stored_bytes};
-use crate::heap::{LARGEST, measure};
-use crate::support::{CPU, in_child, normal, random_experts, random_weights, refused};
+use crate::inputs::{CPU, in_child, normal, random_experts, random_weights, refused};
+
+#[global_allocator]
+static ALLOCATOR: support::heap::Counting = support::heap::Counting;
 
 /// The most that `op` allocates beside its output.
 fn scratch(op: impl FnOnce() -> Result<Tensor>) -> Result<usize> {

@@ -10,7 +10,7 @@ use candle_moe_ops::{
 };
 use rayon::prelude::*;
 
-use crate::support::{bits, in_child, layer_of, normal, random_layer, variables};
+use crate::inputs::{bits, in_child, layer_of, normal, random_layer, variables};
 
 fn layers() -> Result<Vec<MoeLayer>> {
     [Format::F32, Format::BF16, Format::Q4K].into_iter().map(random_layer).collect()

@@ -5,7 +5,7 @@ use candle_moe_ops::{
     Format, Router, Routing, Softmax, backend_name, hooks, log_softmax, mul_mat_id, softmax,
 };
 
-use crate::support::{CPU, in_child, normal, random_layer, random_weights, refused};
+use crate::inputs::{CPU, in_child, normal, random_layer, random_weights, refused};
 
 #[test]
 fn the_environment_picks_the_tier() {

@@ -5,7 +5,7 @@ use candle_core::{CpuStorage, CustomOp1, Layout, Module, Result, Shape, Tensor, 
 use candle_moe_ops::{Format, MoeLayer, Projection, Router, mul_mat_id, softmax};
 use candle_nn::{AdamW, Optimizer, SGD};
 
-use crate::support::{
+use crate::inputs::{
     CPU, bits, energy, floats, in_child, layer_of, normal, random_layer, random_weights, refused,
     variables,
 };

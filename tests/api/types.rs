@@ -8,7 +8,7 @@ use candle_moe_ops::{
     Router, Routing, Scoring, Softmax, softmax,
 };
 
-use crate::support::{CPU, bits, floats, normal, random_layer};
+use crate::inputs::{CPU, bits, floats, normal, random_layer};
 
 #[test]
 fn every_type_is_debug_send_sync_and_clone() -> Result<()> {

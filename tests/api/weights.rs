@@ -3,9 +3,9 @@
 use candle_core::{DType, Module, Result, Tensor, Var};
 use candle_moe_ops::{ExpertWeights, Experts, Format, MoeLayer, Projection, Router, mul_mat_id};
 use candle_nn::Linear;
+use support::formats::{FORMATS, stored_bytes};
 
-use crate::formats::{FORMATS, stored_bytes};
-use crate::support::{CPU, bits, floats, normal, random_weights};
+use crate::inputs::{CPU, bits, floats, normal, random_weights};
 
 /// The sum of each row of matrix 0.
 fn row_sums(weights: &ExpertWeights) -> Result<Vec<f32>> {

@@ -10,8 +10,7 @@ use candle_moe_ops::{ExpertWeights, Experts, Format, MoeLayer, Router, mul_mat_i
 use candle_nn::Linear;
 use libtest_mimic::Trial;
 use rand::{Rng, SeedableRng, rngs::StdRng};
-
-use crate::emulator::Emulator;
+use support::emulator::Emulator;
 
 const TOKENS: usize = 23;
 const SIZE: usize = 64;

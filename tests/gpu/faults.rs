@@ -6,8 +6,7 @@ use candle_moe_ops::hooks::Executor;
 use candle_moe_ops::hooks::family::{Dialect, FAMILIES, Family};
 use candle_moe_ops::hooks::plan::{Args, Binding, Buffer, Kernel, Launch, Plan, Target};
 use libtest_mimic::Trial;
-
-use crate::emulator::{self, Emulator};
+use support::emulator::{self, Emulator};
 
 static FAULTS: Family = Family {
     name: "faults",

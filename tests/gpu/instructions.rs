@@ -9,8 +9,7 @@ use candle_moe_ops::hooks::family::{Dialect, Family};
 use candle_moe_ops::hooks::plan::{Args, Binding, Buffer, Kernel, Launch, Plan, Target};
 use libtest_mimic::Trial;
 use rand::{Rng, SeedableRng, rngs::StdRng};
-
-use crate::emulator::Emulator;
+use support::emulator::Emulator;
 
 static PROBES: Family = Family {
     name: "instructions",

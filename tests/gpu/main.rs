@@ -3,9 +3,6 @@
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod chunks;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
-#[path = "../emulator/mod.rs"]
-mod emulator;
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod faults;
 #[cfg(feature = "cuda")]
 mod graph;
@@ -19,6 +16,8 @@ mod small_blocks;
 
 use candle_moe_ops::Format;
 use libtest_mimic::{Arguments, Trial};
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+use support::emulator;
 
 fn trial(
     name: impl Into<String>,

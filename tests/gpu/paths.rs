@@ -6,8 +6,8 @@ use candle_moe_ops::hooks::plan::Target;
 use candle_moe_ops::{GroupScore, NonFinite, Router, Scoring, Softmax};
 use libtest_mimic::Trial;
 use rand::{Rng, SeedableRng, rngs::StdRng};
+use support::emulator::Emulator;
 
-use crate::emulator::Emulator;
 use crate::plans::plan_of;
 
 pub fn random(dims: &[usize], seed: u64) -> Result<Tensor> {

@@ -10,8 +10,8 @@ use candle_moe_ops::{
     ExpertWeights, Experts, Format, Router, Routing, Softmax, mul_mat_id, softmax,
 };
 use libtest_mimic::Trial;
+use support::emulator::Emulator;
 
-use crate::emulator::Emulator;
 use crate::paths::{random, values};
 
 /// An emulated Apple GPU whose kernels have limits, by name.

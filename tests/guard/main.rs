@@ -3,22 +3,13 @@
 #![cfg(target_os = "linux")]
 
 mod allocator;
-mod calls;
-#[allow(dead_code, reason = "the table uses the rest")]
-#[path = "../table/compare.rs"]
-mod compare;
-mod draw;
-#[allow(dead_code, reason = "the table uses the rest")]
-#[path = "../table/formats.rs"]
-mod formats;
-#[path = "../table/reference.rs"]
-mod reference;
 
 use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, ensure};
 use rand::{Rng, SeedableRng, rngs::StdRng};
+use support::calls;
 
 #[global_allocator]
 static ALLOCATOR: allocator::Guarded = allocator::Guarded;

@@ -64,7 +64,7 @@ pub fn all() -> Vec<Backend> {
         has_f64: target.dialect == Dialect::Cuda,
         emulated: true,
         #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
-        available: crate::emulator::unavailable().is_none(),
+        available: support::emulator::unavailable().is_none(),
         #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
         available: false,
         #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
@@ -72,7 +72,7 @@ pub fn all() -> Vec<Backend> {
             let (_, target) =
                 EMULATED.into_iter().find(|entry| entry.0 == name).expect("it is listed");
             let target = target.as_asked().expect("the choice of kernels is valid");
-            crate::emulator::Emulator::new(target).scoped(body);
+            support::emulator::Emulator::new(target).scoped(body);
         },
         ..gpu.clone()
     }));

@@ -5,10 +5,10 @@ use candle_core::{DType, Device, Shape, Tensor};
 use candle_moe_ops::{ExpertWeights, Format};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use rand_distr::StandardNormal;
+use support::compare::{product_bound, values};
+use support::reference::Matrices;
 
 use crate::backend::Backend;
-use crate::compare::{product_bound, values};
-use crate::reference::Matrices;
 
 pub const INF: f64 = f64::INFINITY;
 pub const NAN: f64 = f64::NAN;

@@ -4,18 +4,14 @@
 
 mod backend;
 mod cases;
-mod compare;
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
-#[path = "../emulator/mod.rs"]
-mod emulator;
-mod formats;
 mod inputs;
-mod reference;
 mod sets;
 
 use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Trial};
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+use support::emulator;
 
 fn main() -> ExitCode {
     #[cfg(all(target_os = "linux", target_arch = "x86_64"))]

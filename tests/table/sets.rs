@@ -4,12 +4,12 @@ use anyhow::{Context, Result};
 use candle_core::DType::{F32, U32};
 use candle_core::Tensor;
 use candle_moe_ops::{Activation, Experts, Format, Routing};
+use support::compare::{self, nmse, values};
+use support::formats::block_len;
+use support::reference;
 
 use crate::backend::Backend;
-use crate::compare::{self, nmse, values};
-use crate::formats::block_len;
 use crate::inputs::{Random, Weights};
-use crate::reference;
 
 pub const ACTIVATIONS: [Activation; 5] = [
     Activation::Silu,

@@ -1,8 +1,6 @@
 //! Granite MoE and Qwen3-MoE on `candle-moe-ops`: the parts of the `generate` command.
 
 pub mod chat;
-#[path = "../../shared/cli.rs"]
-pub mod cli;
 pub mod model;
 pub mod perplexity;
 pub mod request;

@@ -8,13 +8,13 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use candle_moe_ops::backend_name;
 use clap::Parser;
-use generate::cli::{self, note};
 use generate::model::Model;
 use generate::perplexity::perplexity;
 use generate::request::Request;
 use generate::sampler::Sampler;
 use generate::source;
 use generate::stream::{speed, stream};
+use support::cli::{self, note};
 
 /// Continues a prompt with a Granite MoE or Qwen3-MoE model. Only the continuation goes to stdout.
 #[derive(Parser)]

@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 use candle_moe_ops::Format;
 use jiff::Timestamp;
+use support::cli;
 
-use crate::cli;
 use crate::source::{Source, Vocabulary};
 
 /// Which model is to continue what.

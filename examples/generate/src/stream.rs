@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result};
 use candle_core::Tensor;
+use support::cli::note;
 
-use crate::cli::note;
 use crate::model::Model;
 use crate::source::Vocabulary;
 

@@ -5,11 +5,11 @@ use std::{env, panic, process, thread};
 
 use anyhow::{Context, Result, ensure};
 use candle_core::utils::get_num_threads;
-use generate::cli::{first_line, note};
 use mpi::collective::SystemOperation;
 use mpi::environment::Universe;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives, Root};
+use support::cli::{first_line, note};
 
 /// This process's place in the job. Dropping it waits for every other rank to do the same.
 pub struct Job {

@@ -3,8 +3,6 @@
 mod job;
 #[cfg(feature = "nccl")]
 mod nccl;
-#[path = "../../shared/resident.rs"]
-mod resident;
 mod sum;
 
 use std::collections::BTreeSet;
@@ -16,12 +14,13 @@ use anyhow::{Context, Result};
 use candle_core::Device;
 use candle_moe_ops::backend_name;
 use clap::Parser;
-use generate::cli::{self, note};
 use generate::model::Model;
 use generate::request::Request;
 use generate::sampler::Sampler;
 use generate::source::{self, Source, Vocabulary};
 use generate::stream::stream;
+use support::cli::{self, note};
+use support::resident;
 
 use job::Job;
 use sum::{AllReduce, SpreadLayer};
@@ -68,7 +67,8 @@ fn run(args: Args) -> Result<()> {
 fn open(job: &Job, args: &Args) -> Result<Inputs> {
     let request = &args.request;
     request.check()?;
-    let device = args.device.open(job.local_rank)?;
+    // Each rank takes the machine's next CUDA device, and then the first again.
+    let device = args.device.open(job.local_rank % cuda_devices().max(1))?;
     backend_name(&device)?;
     let source = source::open(&request.model)?;
     let vocabulary = source.vocabulary()?;
@@ -124,4 +124,12 @@ fn generate(job: &Job, args: &Args, inputs: &Inputs, model: &Model) -> Result<()
     stream(model, vocabulary, prompt, args.request.max_tokens, is_first, |logits| {
         Ok(job.broadcast(greedy.pick(logits)?))
     })
+}
+
+fn cuda_devices() -> usize {
+    #[cfg(feature = "cuda")]
+    if let Ok(count) = candle_core::cuda::cudarc::driver::CudaContext::device_count() {
+        return count as usize;
+    }
+    0
 }

@@ -1,7 +1,5 @@
 //! Starts the command under `mpirun`, with every rank on this machine.
 
-#[path = "../../shared/checks.rs"]
-mod checks;
 #[path = "../../generate/tests/generate/models.rs"]
 mod models;
 
@@ -12,11 +10,11 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{Device, Tensor};
 use candle_moe_ops::Format;
 use generate::{DEFAULT_MODEL, model::Model, sampler::Sampler, source};
-
-use checks::{
+use support::checks::{
     fails_in_one_line, refuses_common_mistakes, run_trials, stdout_of, survives_a_closed_pipe,
     trial,
 };
+
 use models::{download, fixture, real_trial};
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_parallel");

@@ -2,11 +2,11 @@ use anyhow::{Context, Result, ensure};
 use candle_core::DType::{F32, I32, I64, U32};
 use candle_core::Tensor;
 use candle_moe_ops::{Format, Routing};
+use support::compare::{self, nmse, same_bits, values};
+use support::formats::{FORMATS, block_len};
 
 use super::{Case, for_seeds};
 use crate::backend::Backend;
-use crate::compare::{self, nmse, same_bits, values};
-use crate::formats::{FORMATS, block_len};
 use crate::inputs::{
     ACTIVATION_TYPES, ID_TYPES, INF, NAN, Random, VIEWS, in_batches, leave_garbage, tensor,
 };

@@ -3,14 +3,14 @@
 use anyhow::{Context, Result, ensure};
 use candle_core::DType::{BF16, F32, I32, U32};
 use candle_moe_ops::{Experts, Format, Routing};
+use support::compare::{nmse, values};
+use support::formats::FORMATS;
+use support::reference;
 
 use super::Case;
 use super::mul_mat_id::check;
 use crate::backend::Backend;
-use crate::compare::{nmse, values};
-use crate::formats::FORMATS;
 use crate::inputs::{INF, NAN, Random, tensor};
-use crate::reference;
 use crate::sets::{Kind, Plan, Set};
 
 pub fn cases() -> Vec<Vec<Case>> {

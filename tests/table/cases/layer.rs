@@ -2,12 +2,12 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, DType::F32, Device, Module, Tensor};
 use candle_moe_ops::{Format, GroupScore, MoeLayer, Scoring};
 use candle_nn::Linear;
+use support::compare::{self, exactly, nmse, same_bits, values};
+use support::reference::{Matrices, Router as Options, sigmoid};
 
 use super::{Case, router};
 use crate::backend::Backend;
-use crate::compare::{self, exactly, nmse, same_bits, values};
 use crate::inputs::{ACTIVATION_TYPES, Random, VIEWS, View, in_batches};
-use crate::reference::{Matrices, Router as Options, sigmoid};
 use crate::sets::{ACTIVATIONS, Kind, Plan, Set};
 
 const SOME: [Format; 4] = [Format::F32, Format::F16, Format::BF16, Format::Q5_0];

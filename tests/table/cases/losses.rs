@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor, Var};
 use candle_moe_ops::{Router, Routing, load_balancing_loss, router_z_loss};
+use support::compare::{exactly, nmse, shape_and_type, values};
 
 use super::Case;
 use crate::backend::Backend;
-use crate::compare::{exactly, nmse, shape_and_type, values};
 
 pub fn cases() -> Vec<Vec<Case>> {
     vec![cases![Nothing; transformers, padding, types_and_layouts, biased_picks, no_tokens, errors]]

@@ -4,16 +4,16 @@ use anyhow::{Context, Result, ensure};
 use candle_core::DType::{self, BF16, F32, I32, I64, U32};
 use candle_core::{Device, Tensor};
 use candle_moe_ops::{ExpertWeights, Format, mul_mat_id};
+use support::compare::{self, exactly, nmse, same_bits, values};
+use support::formats::{FORMATS, block_len, random_blocks, stored_bytes, tame_scales};
+use support::reference::Matrices;
 
 use super::{Case, for_seeds, huge};
 use crate::backend::Backend;
-use crate::compare::{self, exactly, nmse, same_bits, values};
-use crate::formats::{FORMATS, block_len, random_blocks, stored_bytes, tame_scales};
 use crate::inputs::{
     ACTIVATION_TYPES, ID_TYPES, INF, NAN, Random, VIEWS, View, Weights, in_batches, leave_garbage,
     tensor,
 };
-use crate::reference::Matrices;
 
 pub const DENSE: [Format; 3] = [Format::F32, Format::F16, Format::BF16];
 /// Dense, and quantised with and without offsets.

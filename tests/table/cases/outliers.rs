@@ -8,13 +8,13 @@ use candle_moe_ops::{
     Activation, ExpertWeights, Experts, Format, MoeLayer, Router, Routing, mul_mat_id,
 };
 use candle_nn::Linear;
+use support::compare::{nmse, same_bits, values};
+use support::formats::{FORMATS, block_len};
+use support::reference;
 
 use super::Case;
 use crate::backend::Backend;
-use crate::compare::{nmse, same_bits, values};
-use crate::formats::{FORMATS, block_len};
 use crate::inputs::{INF, NAN, Random, Weights, in_batches, tensor};
-use crate::reference;
 
 /// The NMSE that `mul_mat_id` promises with outliers.
 const BOUND: f64 = 1e-3;

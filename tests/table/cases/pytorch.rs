@@ -8,10 +8,10 @@ use candle_moe_ops::{
     ExpertWeights, Experts, GroupScore, Router, Routing, Scoring, Softmax, log_softmax, mul_mat_id,
     softmax,
 };
+use support::compare::{exactly, log_probabilities, nmse, probabilities, values};
 
 use super::Case;
 use crate::backend::Backend;
-use crate::compare::{exactly, log_probabilities, nmse, probabilities, values};
 use crate::sets::{ACTIVATION_NAMES, ACTIVATIONS};
 
 pub fn cases() -> Vec<Vec<Case>> {

@@ -1,12 +1,12 @@
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, DType::F32, Tensor};
 use candle_moe_ops::{GroupScore, Router, Routing, Scoring};
+use support::compare::{self, exactly, probabilities, same_bits, values};
+use support::reference::Router as Options;
 
 use super::{Case, for_seeds};
 use crate::backend::Backend;
-use crate::compare::{self, exactly, probabilities, same_bits, values};
 use crate::inputs::{INF, NAN, Random, VIEWS, View, in_batches, tensor};
-use crate::reference::Router as Options;
 
 pub fn cases() -> Vec<Vec<Case>> {
     vec![

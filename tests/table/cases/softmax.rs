@@ -1,12 +1,12 @@
 use anyhow::{Context, Result, ensure};
 use candle_core::{D, DType, DType::F32, Tensor};
 use candle_moe_ops::{NonFinite, Softmax, log_softmax, softmax, softmax_last_dim};
+use support::compare::{self, exactly, same_bits, values};
+use support::reference::{self, Softmax as Options};
 
 use super::{Case, for_seeds, huge};
 use crate::backend::Backend;
-use crate::compare::{self, exactly, same_bits, values};
 use crate::inputs::{INF, NAN, Random, VIEWS, View, in_batches, tensor};
-use crate::reference::{self, Softmax as Options};
 
 pub fn cases() -> Vec<Vec<Case>> {
     vec![

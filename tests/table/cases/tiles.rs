@@ -8,14 +8,14 @@ use candle_moe_ops::{
     Activation, ExpertWeights, Experts, Format, MoeConfig, MoeLayer, Router, Routing,
 };
 use candle_nn::{Linear, VarBuilder};
+use support::compare::{nmse, values};
+use support::formats::{FORMATS, block_len};
+use support::reference;
 
 use super::Case;
 use super::mul_mat_id::{DENSE, check, check_placed};
 use crate::backend::Backend;
-use crate::compare::{nmse, values};
-use crate::formats::{FORMATS, block_len};
 use crate::inputs::{ACTIVATION_TYPES, INF, NAN, Random, VIEWS, tensor};
-use crate::reference;
 use crate::sets::{ACTIVATIONS, Kind, Plan};
 
 const HALVES: [Format; 2] = [Format::F16, Format::BF16];

@@ -3,8 +3,8 @@
 use std::process::Command;
 
 use anyhow::Result;
+use support::checks::stdout_of;
 
-use crate::checks::stdout_of;
 use crate::models::fixture;
 
 /// The command, kept off the network.

@@ -5,9 +5,9 @@ use std::fs;
 use anyhow::Result;
 use libtest_mimic::Trial;
 use serde_json::{Value, json};
+use support::checks::{fails_in_one_line, refuses_common_mistakes, survives_a_closed_pipe, trial};
 use tempfile::TempDir;
 
-use crate::checks::{fails_in_one_line, refuses_common_mistakes, survives_a_closed_pipe, trial};
 use crate::command::command;
 use crate::models::fixture;
 

@@ -1,12 +1,12 @@
 //! Tests of the `generate` command and its parts.
 
-#[path = "../../../shared/checks.rs"]
-mod checks;
 mod command;
 mod errors;
 mod models;
 mod real;
 mod tiny;
+
+use support::checks;
 
 fn main() {
     let trials = [tiny::trials(), errors::trials(), real::trials()];

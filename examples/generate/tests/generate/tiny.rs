@@ -7,8 +7,8 @@ use generate::{chat::ChatTemplate, model::Model, source};
 use jiff::Timestamp;
 use libtest_mimic::Trial;
 use serde::Deserialize;
+use support::checks::trial;
 
-use crate::checks::trial;
 use crate::command::{perplexity, stdout};
 use crate::models::fixture;
 

@@ -5,9 +5,9 @@ use candle_core::{
     CpuStorage, CudaStorage, CustomOp1, DType, Device, Layout, MetalStorage, Shape, Storage,
     Tensor, Var,
 };
+use support::compare::{nmse, shape_and_type, values};
 
 use crate::backend::Backend;
-use crate::compare::{nmse, shape_and_type, values};
 use crate::inputs::{Random, View};
 
 /// Inputs of up to this many entries are differenced one entry at a time, and larger ones along a

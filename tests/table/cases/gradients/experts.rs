@@ -2,15 +2,15 @@ use anyhow::{Context, Result};
 use candle_core::DType::{self, F32, I64, U32};
 use candle_core::Tensor;
 use candle_moe_ops::{Activation, Experts, Format, Routing};
+use support::compare::{nmse, same_bits, values};
+use support::formats::block_len;
+use support::reference;
 
 use super::Case;
 use super::checks::{all_zero, check, compare, gradients};
 use super::stack::Stack;
 use crate::backend::Backend;
-use crate::compare::{nmse, same_bits, values};
-use crate::formats::block_len;
 use crate::inputs::{ACTIVATION_TYPES, NAN, Random, VIEWS, View, tensor};
-use crate::reference;
 use crate::sets::{ACTIVATIONS, Kind};
 
 const KINDS: [Kind; 3] = [Kind::Gated, Kind::Fused, Kind::Ungated];

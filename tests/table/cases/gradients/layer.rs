@@ -6,11 +6,11 @@ use candle_core::DType::F32;
 use candle_core::{Device, Module, Tensor, safetensors};
 use candle_moe_ops::{MoeConfig, MoeLayer, Projection};
 use candle_nn::VarBuilder;
+use support::compare::{nmse, values};
 
 use super::Case;
 use super::checks::{all_zero, dot, gradients};
 use crate::backend::{Backend, Needs};
-use crate::compare::{nmse, values};
 use crate::inputs::{Random, View};
 
 /// Of a difference of F32 results, relative to the size of the input.

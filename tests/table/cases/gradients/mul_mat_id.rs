@@ -2,6 +2,8 @@ use anyhow::{Context, Result};
 use candle_core::DType::{self, BF16, F32, I32, I64, U32};
 use candle_core::Tensor;
 use candle_moe_ops::{Format, mul_mat_id};
+use support::compare::{exactly, nmse, same_bits, values};
+use support::formats::{FORMATS, block_len, random_blocks};
 
 use super::Case;
 use super::checks::{all_zero, bound, check, compare, gradients};
@@ -9,8 +11,6 @@ use super::stack::Stack;
 use crate::backend::Backend;
 use crate::cases::for_seeds;
 use crate::cases::mul_mat_id::from_blocks;
-use crate::compare::{exactly, nmse, same_bits, values};
-use crate::formats::{FORMATS, block_len, random_blocks};
 use crate::inputs::{ACTIVATION_TYPES, ID_TYPES, NAN, Random, VIEWS, View, leave_garbage, tensor};
 
 pub fn cases() -> Vec<Vec<Case>> {

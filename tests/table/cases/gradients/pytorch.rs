@@ -8,12 +8,12 @@ use candle_moe_ops::{
     ExpertWeights, Experts, MoeLayer, Router, Routing, Softmax, log_softmax, mul_mat_id, softmax,
 };
 use candle_nn::Linear;
+use support::compare::{nmse, values};
 
 use super::Case;
 use super::checks::gradients;
 use crate::backend::Backend;
 use crate::cases::router::SCORINGS;
-use crate::compare::{nmse, values};
 use crate::inputs::View;
 use crate::sets::{ACTIVATION_NAMES, ACTIVATIONS};
 

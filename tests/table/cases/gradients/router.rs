@@ -2,15 +2,15 @@ use anyhow::{Context, Result};
 use candle_core::DType::{F32, U32};
 use candle_core::Tensor;
 use candle_moe_ops::{GroupScore, Scoring};
+use support::compare::{exactly, nmse, values};
+use support::reference;
 
 use super::Case;
 use super::checks::{all_zero, bound, compare, gradients};
 use crate::backend::Backend;
 use crate::cases::for_seeds;
 use crate::cases::router::{SCORINGS, build, variants};
-use crate::compare::{exactly, nmse, values};
 use crate::inputs::{INF, NAN, Random, VIEWS, View, tensor};
-use crate::reference;
 
 pub fn cases() -> Vec<Vec<Case>> {
     vec![cases![Nothing;

@@ -2,14 +2,14 @@ use anyhow::{Context, Result, ensure};
 use candle_core::DType::{self, BF16, F32};
 use candle_core::Tensor;
 use candle_moe_ops::{NonFinite, Softmax, log_softmax, softmax};
+use support::compare::{exactly, nmse, same_bits, values};
+use support::reference;
 
 use super::Case;
 use super::checks::{Op, all_zero, check, gradients};
 use crate::backend::Backend;
 use crate::cases::for_seeds;
-use crate::compare::{exactly, nmse, same_bits, values};
 use crate::inputs::{INF, NAN, Random, VIEWS, View, tensor};
-use crate::reference;
 
 pub fn cases() -> Vec<Vec<Case>> {
     vec![cases![Nothing;

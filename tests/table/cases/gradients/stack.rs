@@ -3,10 +3,10 @@
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
 use candle_moe_ops::ExpertWeights;
+use support::reference::Matrices;
 
 use crate::backend::Backend;
 use crate::inputs::{Random, Weights};
-use crate::reference::Matrices;
 
 const ADAPTER_SCALE: f64 = 0.5;
 

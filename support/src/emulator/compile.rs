@@ -13,7 +13,7 @@ use candle_moe_ops::hooks::family::{Dialect, Family};
 use candle_moe_ops::hooks::plan::Target;
 use libloading::Library;
 
-use super::{in_repository, lint};
+use super::{lint, own_file};
 
 const CUDA_FLAGS: &str = "-x c++ -std=c++17 -include cuda_runtime.h";
 /// C++ for OpenCL has Metal's address spaces. Metal is C++14, and has no double.
@@ -48,7 +48,7 @@ fn run_clang(flags: &str, files: &[&Path]) -> Result<String> {
     let output = Command::new(&clang().context("there is no clang")?.0)
         .args(flags.split_whitespace())
         .arg("-I")
-        .arg(in_repository("tests/emulator/include"))
+        .arg(own_file("include"))
         .args(files)
         .output()?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
@@ -122,11 +122,11 @@ fn build(
     let mut hasher = DefaultHasher::new();
     (source, flags, clang(), runtime.map(|unit| &unit.path), include_str!("lint.rs"))
         .hash(&mut hasher);
-    let headers = fs::read_dir(in_repository("tests/emulator/include"))?;
+    let headers = fs::read_dir(own_file("include"))?;
     let mut headers = headers.map(|file| fs::read(file?.path())).collect::<Result<Vec<_>, _>>()?;
     headers.sort();
     headers.hash(&mut hasher);
-    let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("emulator");
+    let cache = env::current_exe()?.with_file_name("emulator");
     let path = cache.join(format!("{name}-{:016x}.so", hasher.finish()));
     let layouts = path.with_extension("layouts");
     if !path.exists() {
@@ -159,7 +159,7 @@ fn once(cell: &'static Built, build: impl FnOnce() -> Result<Unit>) -> Result<&'
 pub fn runtime() -> Result<&'static Unit> {
     static RUNTIME: Built = OnceLock::new();
     once(&RUNTIME, || {
-        let source = fs::read_to_string(in_repository("tests/emulator/runtime.cpp"))?;
+        let source = fs::read_to_string(own_file("runtime.cpp"))?;
         build("runtime", &source, RUNTIME_FLAGS, None, |_| Ok(()))
     })
 }
@@ -175,8 +175,8 @@ pub fn unit(family: &Family, variant: &str, target: &Target) -> Result<&'static 
         *UNITS.lock().unwrap().entry(name.clone()).or_insert_with(|| Box::leak(Box::default()));
     once(cell, || {
         let source = family.source(dialect, variant, |path| {
-            fs::read_to_string(in_repository("tests/emulator/models").join(path))
-                .or_else(|_| fs::read_to_string(in_repository("kernels").join(path)))
+            fs::read_to_string(own_file("models").join(path))
+                .or_else(|_| fs::read_to_string(own_file("kernels").join(path)))
         })?;
         lint::check_text(&source)?;
         let fused = is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");

@@ -9,8 +9,7 @@ use candle_moe_ops::{ExpertWeights, Experts, Format, MoeLayer, Router};
 use candle_nn::Linear;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use rand_distr::StandardNormal;
-
-use crate::formats::random_blocks;
+use support::formats::random_blocks;
 
 pub const CPU: &Device = &Device::Cpu;
 

@@ -3,6 +3,7 @@
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+use candle_core::utils;
 use libtest_mimic::{Arguments, Trial};
 
 /// A test that fails by an error or a panic.
@@ -41,10 +42,10 @@ pub fn refuses_common_mistakes(command: fn(&[&str]) -> Command) -> Result<()> {
     fails_in_one_line(&mut command(&["--no-such-flag"]), "--no-such-flag")?;
     fails_in_one_line(&mut command(&["--device", "tpu"]), "cpu, cuda, metal")?;
     fails_in_one_line(command(&[]).env("CANDLE_MOE_ISA", "sse9"), "portable")?;
-    if !cfg!(feature = "cuda") {
+    if !utils::cuda_is_available() {
         fails_in_one_line(&mut command(&["--device", "cuda"]), "--features cuda")?;
     }
-    if !cfg!(feature = "metal") {
+    if !utils::metal_is_available() {
         fails_in_one_line(&mut command(&["--device", "metal"]), "--features metal")?;
     }
     Ok(())

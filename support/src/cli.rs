@@ -17,14 +17,13 @@ pub enum DeviceName {
 }
 
 impl DeviceName {
-    /// Each `turn` takes the machine's next CUDA device, and then the first again.
-    pub fn open(self, turn: usize) -> Result<Device> {
+    /// `ordinal` picks among CUDA devices.
+    pub fn open(self, ordinal: usize) -> Result<Device> {
         match self {
             Self::Cpu => Ok(Device::Cpu),
             Self::Cuda => {
                 ensure!(utils::cuda_is_available(), "--device cuda needs `--features cuda`");
-                Device::new_cuda(turn % cuda_devices().max(1))
-                    .context("cannot open the CUDA device")
+                Device::new_cuda(ordinal).context("cannot open the CUDA device")
             }
             Self::Metal => {
                 ensure!(utils::metal_is_available(), "--device metal needs `--features metal`");
@@ -32,14 +31,6 @@ impl DeviceName {
             }
         }
     }
-}
-
-fn cuda_devices() -> usize {
-    #[cfg(feature = "cuda")]
-    if let Ok(count) = candle_core::cuda::cudarc::driver::CudaContext::device_count() {
-        return count as usize;
-    }
-    0
 }
 
 pub fn format(name: &str) -> Result<Format, String> {

@@ -30,7 +30,6 @@ pub fn unavailable() -> Option<&'static str> {
 }
 
 /// Compiles one variant of a family, and checks it if it is Metal.
-#[allow(dead_code, reason = "not every test that includes this module calls it")]
 pub fn compiles(family: &Family, variant: &str, target: &Target) -> anyhow::Result<()> {
     compile::unit(family, variant, target).map(drop)
 }
@@ -47,7 +46,6 @@ impl Emulator {
     }
 
     /// Runs `body` with this thread's ops on CPU tensors emulated.
-    #[allow(dead_code, reason = "not every test that includes this module calls it")]
     pub fn scoped<R>(&self, body: impl FnOnce() -> R) -> R {
         with_executor(Rc::new(self.clone()), body)
     }
@@ -159,7 +157,7 @@ impl Executor for Emulator {
     }
 }
 
-/// A path in the repository.
-fn in_repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+/// A path in this module's folder.
+fn own_file(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("src/emulator").join(path)
 }

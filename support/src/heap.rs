@@ -7,14 +7,11 @@ use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicUsize, Ordering::Relaxed}
 pub static LARGEST: AtomicUsize = AtomicUsize::new(usize::MAX);
 
 /// Counts only while asked to, so that other code pays for no atomic writes.
-struct Counting;
+pub struct Counting;
 
 static COUNTING: AtomicBool = AtomicBool::new(false);
 static HELD: AtomicIsize = AtomicIsize::new(0);
 static PEAK: AtomicIsize = AtomicIsize::new(0);
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 fn count(bytes: isize) {
     if COUNTING.load(Relaxed) {
@@ -51,7 +48,7 @@ unsafe impl GlobalAlloc for Counting {
 }
 
 /// What `body` gives, the bytes that it left allocated, and the most that it had at once. Every
-/// thread's allocations count.
+/// thread's allocations count, in a program whose global allocator is [`Counting`].
 pub fn measure<T, E>(body: impl FnOnce() -> Result<T, E>) -> Result<(T, usize, usize), E> {
     HELD.store(0, Relaxed);
     PEAK.store(0, Relaxed);

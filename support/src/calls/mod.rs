@@ -1,5 +1,7 @@
 //! One call of one op, drawn from bytes and checked against the reference. The fuzzer runs this too.
 
+mod draw;
+
 use anyhow::{Context, Result, ensure};
 use candle_core::DType::{self, BF16, F16, F32, F64, I32, I64, U32};
 use candle_core::{Device, Tensor};
@@ -9,8 +11,8 @@ use candle_moe_ops::{
 };
 use rand::Rng;
 
+use self::draw::{Draw, Operand};
 use crate::compare::{self, values};
-use crate::draw::{Draw, Operand};
 use crate::formats::{FORMATS, block_len, random_blocks};
 use crate::reference::{self, Matrices};
 
