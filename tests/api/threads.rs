@@ -167,19 +167,32 @@ fn the_thread_count_is_what_was_asked_up_to_the_usable_cores() {
     }
 }
 
+/// Binds a thread to the core that this one is on. 0 is this thread.
+#[cfg(target_os = "linux")]
+fn bind(thread: u32) {
+    // SAFETY: an empty set is all zeros, and the call reads a whole one.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::CPU_SET(libc::sched_getcpu() as usize, &mut set);
+        assert_eq!(libc::sched_setaffinity(thread as libc::pid_t, size_of_val(&set), &set), 0);
+    }
+}
+
 #[cfg(target_os = "linux")]
 #[test]
-fn a_process_that_is_bound_to_one_core_uses_one_thread() {
-    in_child(&[("CANDLE_NUM_THREADS", ""), ("RAYON_NUM_THREADS", "")], || {
-        // SAFETY: an empty set is all zeros, and the call reads a whole one.
-        unsafe {
-            let mut set = std::mem::zeroed();
-            libc::CPU_SET(libc::sched_getcpu() as usize, &mut set);
-            assert_eq!(libc::sched_setaffinity(0, size_of_val(&set), &set), 0);
-        }
-        assert_eq!(hooks::cpu_threads(), 1);
-        Ok(String::new())
-    });
+fn the_cores_of_the_process_count_and_not_those_of_the_first_caller() {
+    let cores = std::thread::available_parallelism().unwrap().get();
+    for (asked, whole_process) in [("4096", false), ("4097", true)] {
+        let got = in_child(&[("CANDLE_NUM_THREADS", asked)], || {
+            let caller = std::thread::spawn(move || {
+                bind(if whole_process { std::process::id() } else { 0 });
+                hooks::cpu_threads()
+            });
+            Ok(caller.join().unwrap().to_string())
+        });
+        let expected = if whole_process { 1 } else { cores };
+        assert!(got.as_ref().is_none_or(|got| *got == expected.to_string()), "{got:?}");
+    }
 }
 
 /// Gives a zero, and has no backward pass.

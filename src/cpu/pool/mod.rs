@@ -3,35 +3,19 @@
 //! A call ends when its jobs are done, even if the caller did them all. So it never waits for a
 //! thread that has no core, other than to finish a job, and calls may nest or overlap freely.
 
+mod cores;
 mod workers;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
-use candle_core::utils;
-
 use workers::{Pool, Seat};
 
 static POOL: OnceLock<&Pool> = OnceLock::new();
 
 fn pool() -> &'static Pool {
-    POOL.get_or_init(|| Pool::start(wanted_threads().min(usable_cores())))
-}
-
-/// As candle chooses: `CANDLE_NUM_THREADS`, `RAYON_NUM_THREADS`, or the fast physical cores.
-fn wanted_threads() -> usize {
-    let asked = std::env::var("CANDLE_NUM_THREADS").ok().and_then(|count| count.parse().ok());
-    asked.filter(|&count| count > 0).unwrap_or_else(utils::get_num_threads)
-}
-
-/// What a worker's affinity and the cgroup's quota allow. More threads than that only take turns.
-fn usable_cores() -> usize {
-    let probe = std::thread::Builder::new().spawn(|| {
-        utils::set_thread_affinity();
-        std::thread::available_parallelism().map_or(usize::MAX, usize::from)
-    });
-    probe.ok().and_then(|probe| probe.join().ok()).unwrap_or(1)
+    POOL.get_or_init(|| Pool::start(cores::thread_count()))
 }
 
 /// The most threads that work on one call, its caller included.

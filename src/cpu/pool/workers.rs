@@ -11,7 +11,7 @@ use std::sync::{Condvar, Mutex, OnceLock, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use super::{Jobs, Queue};
+use super::{Jobs, Queue, cores};
 
 /// How long a thread looks for work, or waits for a worker, before it sleeps.
 const SPIN: Duration = Duration::from_micros(50);
@@ -165,7 +165,7 @@ impl Pool {
     }
 
     fn serve(&'static self, worker: usize) {
-        candle_core::utils::set_thread_affinity();
+        cores::place_worker();
         let Worker { asleep, thread } = &self.workers[worker];
         thread.get_or_init(thread::current);
         loop {
