@@ -1,8 +1,8 @@
 //! What a training loop relies on, beside the gradients' values, which the table checks.
 
 use candle_core::backprop::GradStore;
-use candle_core::{CpuStorage, CustomOp1, Layout, Module, Result, Shape, Tensor, Var};
-use candle_moe_ops::{Format, MoeLayer, Projection, Router, mul_mat_id, softmax};
+use candle_core::{CpuStorage, CustomOp1, DType, Layout, Module, Result, Shape, Tensor, Var};
+use candle_moe_ops::{ExpertWeights, Format, MoeLayer, Projection, Router, mul_mat_id, softmax};
 use candle_nn::{AdamW, Optimizer, SGD};
 
 use crate::inputs::{
@@ -140,6 +140,23 @@ fn a_penalty_on_an_inputs_gradient_is_an_error_unless_it_is_detached() -> Result
                 backward(&(constant.sqr()?.sum_all()? + &loss)?)?;
             }
         }
+    }
+    Ok(())
+}
+
+#[test]
+fn weights_that_are_computed_from_an_input_do_not_hide_a_penalty() -> Result<()> {
+    let (xs, ids) = (Var::from_tensor(&normal(1, &[3, 8])?)?, Tensor::new(&[[0u32]; 3], CPU)?);
+    let loss = |weights: Tensor, rows: &Tensor| {
+        mul_mat_id(&ExpertWeights::from_tensor(&weights)?, rows, &ids)?.sqr()?.sum_all()
+    };
+    let attention = loss(xs.tanh()?.unsqueeze(0)?, &xs.affine(2.0, 0.0)?)?;
+    refused(penalised(BACKWARDS[1], &attention, &xs), &["mul_mat_id", "second derivative"]);
+
+    let view = xs.unsqueeze(0)?.narrow(1, 1, 2)?;
+    for weights in [view.to_dtype(DType::BF16)?, view] {
+        let gradients = BACKWARDS[1](&loss(weights, &normal(2, &[3, 8])?)?)?;
+        BACKWARDS[1](&gradients.get(&xs).expect("a gradient").sqr()?.sum_all()?)?;
     }
     Ok(())
 }

@@ -7,9 +7,10 @@
 use std::collections::HashSet;
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Result, Tensor, Var, bail};
+use candle_core::{DType, Result, Tensor, TensorId, Var, bail};
 
 use super::node::Value;
+use crate::spec::share_storage;
 
 /// What an input is to its op.
 #[derive(Clone, Copy, PartialEq)]
@@ -49,26 +50,35 @@ pub(super) fn guarded(op: &'static str, gradient: Tensor) -> Result<Tensor> {
     })
 }
 
-/// Guards the gradients of the variables that `inputs` were computed from, but for those that
-/// weights were. `inputs` are those of this crate's ops in one backward pass, the last op's first.
+/// The variable that `weights` are, or are a view or a cast of. Other weights, such as attention's
+/// keys, are computed as activations are.
+fn variable_behind(weights: &Tensor) -> Option<TensorId> {
+    let nodes = weights.sorted_nodes();
+    let (variable, steps) = nodes.split_last()?;
+    let is_view = steps.iter().all(|step| share_storage(step, variable));
+    let is_cast = weights.dtype() != variable.dtype()
+        && steps.iter().all(|step| share_storage(step, variable) || share_storage(step, weights));
+    (is_view || is_cast).then(|| variable.id())
+}
+
+/// Guards the gradients of the variables that `inputs` were computed from, but for the weights'
+/// own. `inputs` are those of this crate's ops in one backward pass, the last op's first.
 pub(super) fn guard_variables(
     store: &mut GradStore,
     inputs: &[(&'static str, Role, Tensor)],
 ) -> Result<()> {
-    let mut seen = HashSet::new();
-    for wanted in [Role::Weights, Role::Activations] {
-        for (op, _, input) in inputs.iter().filter(|input| input.1 == wanted) {
-            // A later op's input has covered most earlier ones.
-            if seen.contains(&input.id()) {
-                continue;
-            }
-            for node in input.sorted_nodes() {
-                if seen.insert(node.id())
-                    && wanted == Role::Activations
-                    && let Some(gradient) = store.remove(node)
-                {
-                    store.insert(node, guarded(op, gradient)?);
-                }
+    let weights = inputs.iter().filter(|input| input.1 == Role::Weights);
+    let mut seen: HashSet<_> = weights.filter_map(|input| variable_behind(&input.2)).collect();
+    for (op, _, input) in inputs {
+        // A later op's input has covered most earlier ones.
+        if seen.contains(&input.id()) {
+            continue;
+        }
+        for node in input.sorted_nodes() {
+            if seen.insert(node.id())
+                && let Some(gradient) = store.remove(node)
+            {
+                store.insert(node, guarded(op, gradient)?);
             }
         }
     }
