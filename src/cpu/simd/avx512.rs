@@ -69,7 +69,7 @@ unsafe impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const PANEL_TOKENS: usize = 8;
     /// 12 integer sums and 12 float sums, with half the broadcasts that one panel would need.
     const TILE: Tile = Tile { panels: 2, tokens: 6 };
-    const DIRECT_TOKENS: usize = if VNNI { 4 } else { 2 };
+    const DIRECT_TOKENS: usize = 4;
     const FREE_CODE: u8 = if VNNI { u8::MAX } else { FREE_CODE_WITHOUT_VNNI };
 
     #[inline(always)]
