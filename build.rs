@@ -1,8 +1,8 @@
 //! Prepares device code: PTX under the feature `cuda`, joined source under `metal`, else nothing.
 
 #[allow(dead_code, reason = "the library uses the rest")]
-#[path = "src/gpu/family.rs"]
-mod family;
+#[path = "src/gpu/sources.rs"]
+mod sources;
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use std::process::{Command, ExitCode};
 use std::sync::Mutex;
 use std::{env, fs, thread};
 
-use family::{Dialect, FAMILIES};
+use sources::{Dialect, KERNEL_SETS};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
@@ -114,17 +114,17 @@ fn write_sources(
 ) -> Result<Vec<Source>> {
     println!("cargo::rerun-if-changed=kernels");
     let mut sources = Vec::new();
-    for family in FAMILIES.iter().filter(|family| family.dialects.contains(&dialect)) {
+    for set in KERNEL_SETS.iter().filter(|set| set.dialects.contains(&dialect)) {
         // The driver of any later GPU can compile PTX for plain `compute_XX`.
-        let architecture = match family.is_for_hopper() {
+        let architecture = match set.is_for_hopper() {
             false => format!("compute_{capability}"),
             true if capability == 90 => "compute_90a".to_owned(),
             true => continue,
         };
-        for variant in family.variants {
+        for variant in set.variants {
             let read = |path: &str| fs::read_to_string(Path::new("kernels").join(path));
-            let source = format!("{header}{}", family.source(dialect, variant, read)?);
-            let path = out.join(family.unit(variant)).with_extension(extension);
+            let source = format!("{header}{}", set.source(dialect, variant, read)?);
+            let path = out.join(set.unit(variant)).with_extension(extension);
             if fs::read_to_string(&path).ok().as_ref() != Some(&source) {
                 if dialect == Dialect::Cuda && path.with_extension("ptx").exists() {
                     fs::remove_file(path.with_extension("ptx"))?;

@@ -2,7 +2,7 @@
 
 use crate::cpu::{Tier, pool};
 pub use crate::gpu::host::{Executor, with_executor};
-pub use crate::gpu::{family, plan};
+pub use crate::gpu::{plan, sources};
 
 /// Each CPU tier's name, and whether this machine can run it.
 pub fn cpu_tiers() -> Vec<(&'static str, bool)> {

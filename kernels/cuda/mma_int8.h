@@ -1,11 +1,11 @@
 // Tiles for quantised weights, against activations rounded to 8 bits. One instruction multiplies
-// a group of a whole panel by 8 pairs, and its integer sums are then scaled into floats.
+// a run of a whole panel by 8 pairs, and its integer sums are then scaled into floats.
 //
 // Panels are staged as they are stored, 256 columns at a time, in two stages. Each warp decodes
 // two of them straight into operands: rows 2g and 2g + 1 stand for the instruction's rows g and
 // g + 8, so a warp's 8-byte loads cover 256 adjacent bytes.
 //
-// A step in which a pair has marks takes a second turn, for the marked groups alone: the panels stay,
+// A step in which a pair has marks takes a second turn, for the marked runs alone: the panels stay,
 // and the records are residuals, or zeros for the pairs that have none. So the stage of the records
 // changes with each turn, and that of the panels with each step.
 
@@ -16,51 +16,51 @@ FN u32 marks_of(const u8* inputs, u32 pair) {
     return *(const u32*)(inputs + swizzled(pair, RECORD_BYTES, INT8_STEP / 16)) & MARK_BITS;
 }
 
-// The groups that any of a stage's `count` records marks. Every lane must call.
-template <int HEIGHT> FN u32 marked_groups(const u8* inputs, u32 count, u32 lane) {
+// The runs that any of a stage's `count` records marks. Every lane must call.
+template <int HEIGHT> FN u32 marked_runs(const u8* inputs, u32 count, u32 lane) {
     u32 marks = 0;
     UNROLL for (u32 first = 0; first < HEIGHT; first += WARP) marks |= marks_of(inputs, lesser(first + lane, count - 1));
     return __reduce_or_sync(~0u, marks);
 }
 
-// Adds the products of half `h` of a group, or of both if `h` is 2, for one panel and 8 pairs.
+// Adds the products of half `h` of a run, or of both if `h` is 2, for one panel and 8 pairs.
 // `terms` are those of the lane's two pairs.
 template <int h>
-FN void add_products(float (&sums)[4], const Group<2, 1>& group, u32 b0, u32 b1, const Words<4> (&terms)[2]) {
+FN void add_products(float (&sums)[4], const Run<2, 1>& run, u32 b0, u32 b1, const Words<4> (&terms)[2]) {
     // Sums start at the bits of 1.5 * 2^23, so that a subtraction converts them: they stay under 2^22.
     const i32 origin = 0x4b400000;
     i32 products[4] = {origin, origin, origin, origin};
-    const u32 a[4] = {h == 1 ? 0 : group.codes[0][0][0], h == 1 ? 0 : group.codes[0][0][1],
-                      h == 0 ? 0 : group.codes[1][0][0], h == 0 ? 0 : group.codes[1][0][1]};
+    const u32 a[4] = {h == 1 ? 0 : run.codes[0][0][0], h == 1 ? 0 : run.codes[0][0][1],
+                      h == 0 ? 0 : run.codes[1][0][0], h == 0 ? 0 : run.codes[1][0][1]};
     mma_int8(products, a, b0, b1);
     UNROLL for (int i = 0; i < 4; i++) {
         const float product = (bits_to_float(products[i]) - bits_to_float(origin)) * bits_to_float(terms[i % 2].at[0]);
         const float total = bits_to_float(terms[i % 2].at[h == 2 ? 1 : 2 + h]);
-        sums[i] = fma32(group.scale[h % 2][i / 2], product, fma32(group.offset[h % 2][i / 2], total, sums[i]));
+        sums[i] = fma32(run.scale[h % 2][i / 2], product, fma32(run.offset[h % 2][i / 2], total, sums[i]));
     }
 }
 
-// Adds group `index` of a stage, for the runs of 16 pairs that the tile has.
+// Adds run `index` of a stage, for each 16 pairs that the tile has.
 template <int HEIGHT, bool SPLIT>
-FN void add_group(float (&sums)[2][HEIGHT / 8][4], const Group<2, 1> (&groups)[2], const u8* inputs, u32 index,
+FN void add_run(float (&sums)[2][HEIGHT / 8][4], const Run<2, 1> (&runs)[2], const u8* inputs, u32 index,
                   u32 count, u32 lane) {
     UNROLL for (u32 first = 0; first < HEIGHT; first += 16) {
         if (first >= count) continue;
         u32 codes[4];
         load_matrices(codes, inputs + pairs_operand(first, RECORD_BYTES, 2 * index, lane));
-        UNROLL for (u32 run = 0; run < 2; run++) {
+        UNROLL for (u32 octet = 0; octet < 2; octet++) {
             Words<4> terms[2];
             UNROLL for (u32 i = 0; i < 2; i++) {
-                const u32 pair = first + 8 * run + 2 * (lane % 4) + i;
+                const u32 pair = first + 8 * octet + 2 * (lane % 4) + i;
                 terms[i] = *(const Words<4>*)(inputs + swizzled(pair, RECORD_BYTES, INT8_STEP / 16 + index));
             }
             UNROLL for (u32 p = 0; p < 2; p++) {
-                float(&target)[4] = sums[p][first / 8 + run];
+                float(&target)[4] = sums[p][first / 8 + octet];
                 if (SPLIT) {
-                    add_products<0>(target, groups[p], codes[2 * run], codes[2 * run + 1], terms);
-                    add_products<1>(target, groups[p], codes[2 * run], codes[2 * run + 1], terms);
+                    add_products<0>(target, runs[p], codes[2 * octet], codes[2 * octet + 1], terms);
+                    add_products<1>(target, runs[p], codes[2 * octet], codes[2 * octet + 1], terms);
                 } else {
-                    add_products<2>(target, groups[p], codes[2 * run], codes[2 * run + 1], terms);
+                    add_products<2>(target, runs[p], codes[2 * octet], codes[2 * octet + 1], terms);
                 }
             }
         }
@@ -70,10 +70,10 @@ FN void add_group(float (&sums)[2][HEIGHT / 8][4], const Group<2, 1> (&groups)[2
 template <int HEIGHT> FN void multiply_int8(const TileArgs& args, Thread t, Tile tile, const u8* xs) {
     // A stage holds the pairs' records, then eight panels. Both parts of a pass have one format.
     const DeviceMatrices& m = args.pass.parts[0];
-    const u32 format = m.format, block_bytes = m.block_bytes, all_groups = m.k / GROUP_LEN;
-    const u32 group_bytes = PANEL_ROWS * block_bytes / (has_long_blocks(format) ? STEP_GROUPS : 1);
-    const u32 panel_bytes = STEP_GROUPS * group_bytes, stage_bytes = HEIGHT * RECORD_BYTES + 8 * panel_bytes;
-    const u32 steps = (all_groups + STEP_GROUPS - 1) / STEP_GROUPS;
+    const u32 format = m.format, block_bytes = m.block_bytes, all_runs = m.k / RUN_LEN;
+    const u32 run_bytes = PANEL_ROWS * block_bytes / (has_long_blocks(format) ? STEP_RUNS : 1);
+    const u32 panel_bytes = STEP_RUNS * run_bytes, stage_bytes = HEIGHT * RECORD_BYTES + 8 * panel_bytes;
+    const u32 steps = (all_runs + STEP_RUNS - 1) / STEP_RUNS;
     const u32 own_panels = HEIGHT * RECORD_BYTES + 2 * t.warp * panel_bytes;
     const u8* panels[2];
     UNROLL for (u32 p = 0; p < 2; p++) {
@@ -84,7 +84,7 @@ template <int HEIGHT> FN void multiply_int8(const TileArgs& args, Thread t, Tile
     const auto request_panels = [&](u32 step) {
         if (step >= steps) return;
         u8* to = tile.memory + step % 2 * stage_bytes + own_panels;
-        const u32 bytes = lesser(all_groups - step * STEP_GROUPS, u32(STEP_GROUPS)) * group_bytes;
+        const u32 bytes = lesser(all_runs - step * STEP_RUNS, u32(STEP_RUNS)) * run_bytes;
         for (u32 offset = 16 * t.lane; offset < bytes; offset += 16 * WARP) {
             UNROLL for (u32 p = 0; p < 2; p++) {
                 copy_async(to + p * panel_bytes + offset, panels[p] + u64(step) * panel_bytes + offset, true);
@@ -115,32 +115,32 @@ template <int HEIGHT> FN void multiply_int8(const TileArgs& args, Thread t, Tile
         block_barrier();
         const u32 step = record / 2;
         const u8 *inputs = tile.memory + side * stage_bytes, *weights = tile.memory + step % 2 * stage_bytes + own_panels;
-        // A bit for each group of this turn.
+        // A bit for each run of this turn.
         u32 wanted = marks;
         if (record % 2 == 0) {
             request_panels(step + 1);
-            wanted = (1u << lesser(all_groups - step * STEP_GROUPS, u32(STEP_GROUPS))) - 1;
+            wanted = (1u << lesser(all_runs - step * STEP_RUNS, u32(STEP_RUNS))) - 1;
         }
         // Residuals have no marks.
-        marks = marked_groups<HEIGHT>(inputs, tile.count, t.lane);
+        marks = marked_runs<HEIGHT>(inputs, tile.count, t.lane);
         record = 2 * step + (marks != 0 ? 1 : 2);
         request_records(record, tile.memory + (side ^ 1) * stage_bytes, inputs);
         NO_UNROLL for (u32 index = 0; wanted != 0; index++, wanted /= 2) {
             if (wanted % 2 == 0) continue;
-            Group<2, 1> groups[2];
+            Run<2, 1> runs[2];
             UNROLL for (u32 p = 0; p < 2; p++) {
-                groups[p] = decode<2, 1>(format, block_bytes, weights + p * panel_bytes, index, 2 * (t.lane / 4), t.lane % 4);
+                runs[p] = decode<2, 1>(format, block_bytes, weights + p * panel_bytes, index, 2 * (t.lane / 4), t.lane % 4);
             }
-            if (has_split_scales(format)) add_group<HEIGHT, true>(sums, groups, inputs, index, tile.count, t.lane);
-            else add_group<HEIGHT, false>(sums, groups, inputs, index, tile.count, t.lane);
+            if (has_split_scales(format)) add_run<HEIGHT, true>(sums, runs, inputs, index, tile.count, t.lane);
+            else add_run<HEIGHT, false>(sums, runs, inputs, index, tile.count, t.lane);
         }
     }
     block_barrier();
     float* out = (float*)tile.memory + 2 * (t.lane % 4) * sums_stride<MMA_WIDTH>() + 2 * PANEL_ROWS * t.warp + 2 * (t.lane / 4);
     UNROLL for (u32 p = 0; p < 2; p++) {
-        UNROLL for (u32 run = 0; run < HEIGHT / 8; run++) {
+        UNROLL for (u32 octet = 0; octet < HEIGHT / 8; octet++) {
             UNROLL for (u32 i = 0; i < 4; i++) {
-                out[(8 * run + i % 2) * sums_stride<MMA_WIDTH>() + PANEL_ROWS * p + i / 2] = sums[p][run][i];
+                out[(8 * octet + i % 2) * sums_stride<MMA_WIDTH>() + PANEL_ROWS * p + i / 2] = sums[p][octet][i];
             }
         }
     }

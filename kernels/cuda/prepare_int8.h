@@ -1,26 +1,26 @@
 // Rounds activations to 8 bits, for the tiles of mma_int8.h.
 //
-// A group's one scale rounds an outlier's neighbours to zero. So a group whose largest entry stands
+// A run's one scale rounds an outlier's neighbours to zero. So a run whose largest entry stands
 // out from those of its row is marked, and what its rounding lost, the residual, is rounded too.
 
 #if __CUDA_ARCH__ >= 800 && defined(VARIANT_int8)
 
-// A record is 256 activations: their codes, then for each group four floats: its scale, and the sums
+// A record is 256 activations: their codes, then for each run four floats: its scale, and the sums
 // of its rounded values, of their first half and of their second. The lowest byte of every scale
-// holds the record's marks, a bit for each group.
+// holds the record's marks, a bit for each run.
 //
 // Record `2 * step` of a row has its activations. If that has marks, the next record has the marked
-// groups' residuals and zeros for the others; if not, the next is never written or read.
-enum : u32 { INT8_STEP = 256, STEP_GROUPS = INT8_STEP / GROUP_LEN, RECORD_BYTES = INT8_STEP + 16 * STEP_GROUPS };
-enum : u32 { MARK_BITS = (1 << STEP_GROUPS) - 1 };
+// runs' residuals and zeros for the others; if not, the next is never written or read.
+enum : u32 { INT8_STEP = 256, STEP_RUNS = INT8_STEP / RUN_LEN, RECORD_BYTES = INT8_STEP + 16 * STEP_RUNS };
+enum : u32 { MARK_BITS = (1 << STEP_RUNS) - 1 };
 
-// A group is marked if its largest entry is over 2^3 times the geometric mean of the row's groups'
-// largest entries, which a few outliers hardly move. If one group in eight of a Gaussian row lies
+// A run is marked if its largest entry is over 2^3 times the geometric mean of the row's runs'
+// largest entries, which a few outliers hardly move. If one run in eight of a Gaussian row lies
 // just below that, the NMSE is about 4e-4. A float's bits stand in for its logarithm.
 enum : u32 { OUTLIER_MARGIN = 3 << 23 };
 
-// The bits of the largest magnitude in a group, which four adjacent lanes hold.
-FN u32 largest_in_group(Floats<8> values) {
+// The bits of the largest magnitude in a run, which four adjacent lanes hold.
+FN u32 largest_in_run(Floats<8> values) {
     u32 largest = largest_bits(values, 0);
     UNROLL for (u32 mask = 1; mask < 4; mask *= 2) largest = greater(largest, shuffle_xor(largest, mask));
     return largest;
@@ -47,14 +47,14 @@ KERNEL(prepare_int8, 256, 6, PrepareArgs, IN(1, u8, xs), OUT(2, u8, prepared)) {
     const u32 steps = (args.k + INT8_STEP - 1) / INT8_STEP, row = t.block_x;
     const u64 start = input_start(args.xs, row / args.used, row % args.used);
 
-    // Groups of zeros, padding among them, have no logarithm and do not count.
+    // Runs of zeros, padding among them, have no logarithm and do not count.
     float logs = 0.0f, count = 0.0f;
     NO_UNROLL for (u32 step = t.warp; step < steps; step += t.warps) {
-        const u32 largest = largest_in_group(load_input(args, xs, start, step * INT8_STEP + 8 * t.lane));
+        const u32 largest = largest_in_run(load_input(args, xs, start, step * INT8_STEP + 8 * t.lane));
         logs += float(largest);
         count += largest > 0 ? 1.0f : 0.0f;
     }
-    // Even lanes sum the logarithms and odd lanes the count: first of a warp's groups, then of all.
+    // Even lanes sum the logarithms and odd lanes the count: first of a warp's runs, then of all.
     float* sums = (float*)t.shared;
     float sum = t.lane % 2 == 0 ? logs : count;
     UNROLL for (u32 mask = 4; mask < WARP; mask *= 2) sum += shuffle_xor(sum, mask);
@@ -66,14 +66,14 @@ KERNEL(prepare_int8, 256, 6, PrepareArgs, IN(1, u8, xs), OUT(2, u8, prepared)) {
 
     NO_UNROLL for (u32 step = t.warp; step < steps; step += t.warps) {
         const Floats<8> values = load_input(args, xs, start, step * INT8_STEP + 8 * t.lane);
-        const u32 largest = largest_in_group(values);
+        const u32 largest = largest_in_run(values);
         const bool marked = float(largest) > limit;
         const u32 marks = __reduce_or_sync(~0u, marked ? 1u << t.lane / 4 : 0);
         u8* record = prepared + row * args.stride + u64(2 * step) * RECORD_BYTES;
         Floats<8> residual = store_record(record, t.lane, values, largest, marks);
         if (marks == 0) continue;
         UNROLL for (int i = 0; i < 8; i++) residual.at[i] = marked ? residual.at[i] : 0.0f;
-        store_record(record + RECORD_BYTES, t.lane, residual, largest_in_group(residual), 0);
+        store_record(record + RECORD_BYTES, t.lane, residual, largest_in_run(residual), 0);
     }
 }
 

@@ -3,7 +3,7 @@
 // look at the whole row, which no block that gives 16 results could take.
 //
 // A call is short, so each instruction that a warp runs adds to its latency. So an activation
-// is rounded once for a block or a launch, and each format has its own straight run of code.
+// is rounded once for a block or a launch, and each format has its own straight stretch of code.
 
 // 32 activations. Each half has its own scale, so that a block that gives 16 results can round them.
 struct Rounded {
@@ -51,7 +51,7 @@ FN void round_results(float value, u32 lane, u32 index, Rounded* out) {
 }
 
 template <u32 FORMAT> FN Floats<4> rounded_piece_of(u32 block_bytes, const u8* panel, u32 row, const Rounded* xs, u32 piece) {
-    const Group<4, 4> group = decode<4, 4>(FORMAT, block_bytes, panel, piece, row, 0);
+    const Run<4, 4> run = decode<4, 4>(FORMAT, block_bytes, panel, piece, row, 0);
     const Rounded x = xs[piece];
     const float totals[2] = {bits_to_float(x.terms[0].at[1]), bits_to_float(x.terms[1].at[1])};
     Floats<4> sums;
@@ -59,14 +59,14 @@ template <u32 FORMAT> FN Floats<4> rounded_piece_of(u32 block_bytes, const u8* p
         float halves[2];
         UNROLL for (int h = 0; h < 2; h++) {
             i32 sum = 0;
-            UNROLL for (int i = 0; i < 2; i++) sum = dot_eight(group.codes[h][2 * i][r], group.codes[h][2 * i + 1][r], x.codes[h][i], sum);
+            UNROLL for (int i = 0; i < 2; i++) sum = dot_eight(run.codes[h][2 * i][r], run.codes[h][2 * i + 1][r], x.codes[h][i], sum);
             halves[h] = float(sum) * bits_to_float(x.terms[h].at[0]);
         }
         if (has_split_scales(FORMAT)) {
-            sums.at[r] = group.scale[0][r] * halves[0] + group.offset[0][r] * totals[0] +
-                         group.scale[1][r] * halves[1] + group.offset[1][r] * totals[1];
+            sums.at[r] = run.scale[0][r] * halves[0] + run.offset[0][r] * totals[0] +
+                         run.scale[1][r] * halves[1] + run.offset[1][r] * totals[1];
         } else {
-            sums.at[r] = group.scale[0][r] * (halves[0] + halves[1]) + group.offset[0][r] * (totals[0] + totals[1]);
+            sums.at[r] = run.scale[0][r] * (halves[0] + halves[1]) + run.offset[0][r] * (totals[0] + totals[1]);
         }
     }
     return sums;

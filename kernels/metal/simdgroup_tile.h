@@ -4,10 +4,10 @@
 FN void multiply_simdgroup(CONSTANT TileArgs& args, Thread t, Tile tile, const DEVICE u8* xs) {
     metal::simdgroup_float8x8 sums[4][2];
     UNROLL for (int i = 0; i < 8; i++) sums[i / 2][i % 2] = metal::make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
-    for (u32 column = 0; column < args.pass.parts[0].k; column += GROUP_LEN) {
+    for (u32 column = 0; column < args.pass.parts[0].k; column += RUN_LEN) {
         stage_floats(args, t, tile, xs, column);
         block_barrier();
-        UNROLL for (u32 base = 0; base < GROUP_LEN; base += 8) {
+        UNROLL for (u32 base = 0; base < RUN_LEN; base += 8) {
             metal::simdgroup_float8x8 weights[2], inputs;
             UNROLL for (u32 r = 0; r < 2; r++) {
                 metal::simdgroup_load(weights[r], staged_weights(tile) + base * WEIGHTS_STRIDE + 16 * t.warp + 8 * r, WEIGHTS_STRIDE);

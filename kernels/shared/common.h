@@ -1,4 +1,4 @@
-// What every kernel family builds on, written once over the dialect's prelude.
+// What every kernel builds on, written once over the dialect's prelude.
 //
 // Shared code keeps to C++14 without lambdas, recursion, double or static variables, and names an
 // address space on every pointer and reference. Program-scope constants are enums or TABLEs.

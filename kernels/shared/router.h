@@ -1,7 +1,7 @@
 // The router: a warp takes a token from its logits to its weights and ids.
 //
 // The warp works in `experts + groups + k` shared words: a key for each expert, one for each group, and
-// the picked ids. Keys are floats mapped to integers of the same order, so that a pick is two integer
+// the picked ids. Keys are floats mapped to integers of the same order, so that picking one is two integer
 // maxima across the warp, and 0 is free to mean "taken, or not to be had". Lane l owns words l, l + 32,
 // .. of each list, and only the wide loads and the groups make it touch the others'.
 
@@ -72,15 +72,15 @@ FN u32 group_key(CONSTANT RouterArgs& args, Spread spread, u32 first, u32 second
     return to_key(args.bias.dtype != DTYPE_NONE ? a + b : score(args, spread, a) + score(args, spread, b));
 }
 
-// A pick's score. Those that will be renormalised are taken relative to the largest picked logit,
+// A picked expert's score. Those that will be renormalised are taken relative to the largest picked logit,
 // `top`, wherever scores are exponential, so that it does not matter if they all underflow.
-FN float share_of_pick(CONSTANT RouterArgs& args, Spread spread, float logit, float top) {
+FN float share_of_slot(CONSTANT RouterArgs& args, Spread spread, float logit, float top) {
     const bool relative = args.renormalize && (args.scoring == SCORING_SOFTMAX || in_exponential_tail(top));
     const float rate = args.scoring == SCORING_SQRT_SOFTPLUS ? 0.5f : 1.0f;
     return relative ? relative_weight(logit, top, rate) : score(args, spread, logit);
 }
 
-FN float weight_of_pick(CONSTANT RouterArgs& args, float share, float total) {
+FN float weight_of_slot(CONSTANT RouterArgs& args, float share, float total) {
     const float scaled = total > 0.0f ? share / total * args.scale : 0.0f;
     return max32(min32(scaled, largest_float()), -largest_float());
 }
@@ -142,17 +142,17 @@ FN void keep_groups(CONSTANT RouterArgs& args, Spread spread, SHARED u32* keys, 
     }
 }
 
-// Turns the picked logits in `picks` into weights.
-FN void weigh_picks(CONSTANT RouterArgs& args, Spread spread, SHARED u32* picks, u32 lane, u32 top_key, DEVICE float* weights) {
+// Turns the picked logits in `picked` into weights.
+FN void weigh_slots(CONSTANT RouterArgs& args, Spread spread, SHARED u32* picked, u32 lane, u32 top_key, DEVICE float* weights) {
     Sum sum = {0.0f, 0.0f};
     NO_UNROLL for (u32 slot = lane; slot < args.k; slot += WARP) {
-        const float share = share_of_pick(args, spread, from_key(picks[slot]), from_key(top_key));
-        picks[slot] = float_to_bits(share);
+        const float share = share_of_slot(args, spread, from_key(picked[slot]), from_key(top_key));
+        picked[slot] = float_to_bits(share);
         sum = plus(sum, share);
     }
     const float total = args.renormalize ? warp_sum(sum.value) : 1.0f;
     NO_UNROLL for (u32 slot = lane; slot < args.k; slot += WARP) {
-        weights[slot] = weight_of_pick(args, bits_to_float(picks[slot]), total);
+        weights[slot] = weight_of_slot(args, bits_to_float(picked[slot]), total);
     }
 }
 
@@ -205,21 +205,21 @@ FN void route_token(CONSTANT RouterArgs& args, u64 token, u32 lane, SHARED u32* 
     }
     if (args.groups > 0) keep_groups(args, spread, keys, lane);
 
-    SHARED u32* picks = keys + args.experts + args.groups;
+    SHARED u32* picked = keys + args.experts + args.groups;
     Leaders own = leaders_of_lane(keys, args.experts, lane);
     NO_UNROLL for (u32 slot = 0; slot < args.k; slot++) {
         const u32 expert = take_best(keys, args.experts, lane, own);
-        if (slot % WARP == lane) picks[slot] = expert;
+        if (slot % WARP == lane) picked[slot] = expert;
     }
     top_key = 0;
     NO_UNROLL for (u32 slot = lane; slot < args.k; slot += WARP) {
-        const u32 expert = picks[slot];
+        const u32 expert = picked[slot];
         const u32 key = logit_key(args, logits, start, expert);
         ids[slot] = expert;
-        picks[slot] = key;
+        picked[slot] = key;
         top_key = greater(top_key, key);
     }
-    weigh_picks(args, spread, picks, lane, warp_max_u32(top_key), weights);
+    weigh_slots(args, spread, picked, lane, warp_max_u32(top_key), weights);
 }
 
 #define ROUTER_BUFFERS IN(1, u8, logits), IN(2, u8, bias), OUT(3, float, weights), OUT(4, u32, ids)

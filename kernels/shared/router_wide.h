@@ -1,4 +1,4 @@
-// The router for long rows or many picks: a block takes a token, with router.h's keys in device memory.
+// The router for long rows or a large k: a block takes a token, with router.h's keys in device memory.
 //
 // A key and its index make a rank, which no two entries share. A radix search finds the k-th best
 // rank, and a sorting network orders those that reach it, so neither k nor ties multiply the passes
@@ -99,21 +99,21 @@ FN void sort_ranks(Thread t, DEVICE u64* ranks, u32 count) {
 // Clears the keys of the experts outside the best groups. A large group gets a warp, and a small one a thread.
 FN void keep_groups_wide(CONSTANT RouterArgs& args, Spread spread, Thread t, DEVICE u32* keys) {
     DEVICE u32* group_keys = keys + args.experts;
-    const u32 size = args.experts / args.groups, team = size >= WARP ? (u32)WARP : 1u;
+    const u32 size = args.experts / args.groups, group_threads = size >= WARP ? (u32)WARP : 1u;
     block_barrier();
-    for (u32 group = t.index / team; group < args.groups; group += t.threads / team) {
+    for (u32 group = t.index / group_threads; group < args.groups; group += t.threads / group_threads) {
         u32 first = 0, second = 0;
-        for (u32 at = t.index % team; at < size; at += team) {
+        for (u32 at = t.index % group_threads; at < size; at += group_threads) {
             const u32 key = keys[group * size + at];
             second = greater(second, lesser(first, key));
             first = greater(first, key);
         }
-        if (team > 1) {
+        if (group_threads > 1) {
             const u32 best = warp_max_u32(first), winner = warp_max_u32(first == best ? t.lane : 0u);
             second = warp_max_u32(t.lane == winner ? second : first);
             first = best;
         }
-        if (t.index % team == 0) group_keys[group] = group_key(args, spread, first, second);
+        if (t.index % group_threads == 0) group_keys[group] = group_key(args, spread, first, second);
     }
     const u64 cutoff = cutoff_rank(t, group_keys, args.groups, args.keep);
     for (u32 expert = t.index; expert < args.experts; expert += t.threads) {
@@ -161,12 +161,12 @@ FN void route_token_wide(CONSTANT RouterArgs& args, u64 token, Thread t, DEVICE 
     const float top = from_key(block_max(t, top_key));
     Sum sum = {0.0f, 0.0f};
     for (u32 slot = t.index; slot < args.k; slot += t.threads) {
-        const float share = share_of_pick(args, spread, weights[slot], top);
+        const float share = share_of_slot(args, spread, weights[slot], top);
         weights[slot] = share;
         sum = plus(sum, share);
     }
     const float total = args.renormalize ? block_sum(t, sum.value) : 1.0f;
-    for (u32 slot = t.index; slot < args.k; slot += t.threads) weights[slot] = weight_of_pick(args, weights[slot], total);
+    for (u32 slot = t.index; slot < args.k; slot += t.threads) weights[slot] = weight_of_slot(args, weights[slot], total);
 }
 
 // Each block has `experts + groups` of `keys`, and k of `ranks`.

@@ -1,33 +1,33 @@
-// The softmax kernels. A team of threads shares a row, and its members take the vectors in turn.
+// The softmax kernels. Several threads share a row, and take its vectors in turn.
 //
 // `softmax_warp` and `softmax_block` hold a row in registers, and `softmax_cluster` in those of
 // several blocks. `softmax_sweep` passes over a longer one twice, the second time from shared memory
 // as far as that reaches. `softmax_partial` and `softmax_finish` are those two passes as launches of
 // their own, with several blocks to a row.
 
-// Vectors that a thread has in registers at once: in a warp's team, in a block's, and in a sweep.
+// Vectors that a thread has in registers at once: where a warp holds a row, where a block does, and in a sweep.
 // More would spill.
 enum : u32 { WARP_HELD = 4, BLOCK_HELD = sizeof(Element) == 4 ? 8 : 4, SWEPT = sizeof(Element) == 2 ? 3 : 4 };
 
-struct Team {
+struct RowThreads {
     u64 row;
-    bool live;  // teams past the last row only keep the barriers and shuffles company
+    bool live;  // threads past the last row only keep the barriers and shuffles company
     u32 member;
     u32 lanes;  // members in each warp
 };
 
 // Rows along an outer dimension lie side by side, so each lane of a warp takes another row.
-FN Team join_team(CONSTANT SoftmaxArgs& args, Thread t) {
-    Team team = {t.block_x, true, t.index, WARP};
+FN RowThreads find_row_threads(CONSTANT SoftmaxArgs& args, Thread t) {
+    RowThreads threads = {t.block_x, true, t.index, WARP};
     if (args.flags & FLAG_COLUMNS) {
-        team.row = (u64)t.block_x * WARP + t.lane, team.member = t.warp, team.lanes = 1;
-    } else if (args.team <= WARP) {
-        team.row = (u64)t.block_x * (t.threads / args.team) + t.index / args.team;
-        team.member = t.index & (args.team - 1), team.lanes = args.team;
+        threads.row = (u64)t.block_x * WARP + t.lane, threads.member = t.warp, threads.lanes = 1;
+    } else if (args.row_threads <= WARP) {
+        threads.row = (u64)t.block_x * (t.threads / args.row_threads) + t.index / args.row_threads;
+        threads.member = t.index & (args.row_threads - 1), threads.lanes = args.row_threads;
     }
-    team.live = team.row < args.rows;
-    team.row = lesser(team.row, args.rows - 1);
-    return team;
+    threads.live = threads.row < args.rows;
+    threads.row = lesser(threads.row, args.rows - 1);
+    return threads;
 }
 
 template <bool IS_MAX> FN Real combine(Real a, Real b) { return IS_MAX ? real_max(a, b) : a + b; }
@@ -40,52 +40,53 @@ template <bool IS_MAX> FN Real across_lanes(Real value, u32 lanes) {
 }
 
 // The largest of some logits, and the sum of their weights against it.
-struct alignas(2 * sizeof(Real)) Mass {
+struct alignas(2 * sizeof(Real)) MaxAndSum {
     Real top, sum;
 };
 
-// The mass of a row and its sink, from `count` masses that the lanes of a team in one warp share out.
-template <class Masses> FN Mass join_masses(Masses masses, u32 count, u32 lane, u32 lanes, Real sink) {
-    Mass all = {sink, 0};
-    NO_UNROLL for (u32 i = lane; i < count; i += WARP) all.top = real_max(all.top, masses[i].top);
+// The maximum and the sum of a row and its sink, from `count` partial ones that the row's lanes in
+// one warp share out.
+template <class Partials> FN MaxAndSum join_partials(Partials partials, u32 count, u32 lane, u32 lanes, Real sink) {
+    MaxAndSum all = {sink, 0};
+    NO_UNROLL for (u32 i = lane; i < count; i += WARP) all.top = real_max(all.top, partials[i].top);
     all.top = across_lanes<true>(all.top, lanes);
-    NO_UNROLL for (u32 i = lane; i < count; i += WARP) all.sum += masses[i].sum * weight(masses[i].top, all.top);
+    NO_UNROLL for (u32 i = lane; i < count; i += WARP) all.sum += partials[i].sum * weight(partials[i].top, all.top);
     all.sum = across_lanes<false>(all.sum, lanes) + weight(sink, all.top);
     return all;
 }
 
 enum : u32 { IN_WARP, IN_BLOCK, IN_CLUSTER };
 
-// The row's mass, from that of each warp's members. They meet at the start of shared memory, once
+// The row's, from that of each warp's members. They meet at the start of shared memory, once
 // in a kernel.
-template <u32 REACH> FN Mass team_mass(CONSTANT SoftmaxArgs& args, Thread t, Team team, Mass own, Real sink) {
+template <u32 REACH> FN MaxAndSum join_warps(CONSTANT SoftmaxArgs& args, Thread t, RowThreads threads, MaxAndSum own, Real sink) {
     if (REACH == IN_WARP) {
         own.sum += weight(sink, own.top);
         return own;
     }
-    SHARED Mass* masses = (SHARED Mass*)t.shared;
+    SHARED MaxAndSum* partials = (SHARED MaxAndSum*)t.shared;
 #if HAS_CLUSTERS
     if (REACH == IN_CLUSTER) {
         cluster_entered();
-        if (t.lane < args.parts) store_in_block(t.lane, masses + t.block_y * t.warps + t.warp, own.top, own.sum);
+        if (t.lane < args.parts) store_in_block(t.lane, partials + t.block_y * t.warps + t.warp, own.top, own.sum);
         cluster_barrier();
-        return join_masses(masses, args.parts * t.warps, t.lane, WARP, sink);
+        return join_partials(partials, args.parts * t.warps, t.lane, WARP, sink);
     }
 #endif
-    if (team.lanes == 1) masses[t.index] = own;
-    else if (t.lane == 0) masses[t.warp] = own;
+    if (threads.lanes == 1) partials[t.index] = own;
+    else if (t.lane == 0) partials[t.warp] = own;
     block_barrier();
-    return join_masses(masses, team.lanes == 1 ? t.threads : t.warps, t.lane, team.lanes, sink);
+    return join_partials(partials, threads.lanes == 1 ? t.threads : t.warps, t.lane, threads.lanes, sink);
 }
 
-// The same from each thread's mass.
-FN Mass block_mass(CONSTANT SoftmaxArgs& args, Thread t, Team team, Mass own, Real sink) {
-    const Real top = across_lanes<true>(own.top, team.lanes);
-    const Mass warp = {top, across_lanes<false>(own.sum * weight(own.top, top), team.lanes)};
-    return team_mass<IN_BLOCK>(args, t, team, warp, sink);
+// The same from each thread's own.
+FN MaxAndSum join_threads(CONSTANT SoftmaxArgs& args, Thread t, RowThreads threads, MaxAndSum own, Real sink) {
+    const Real top = across_lanes<true>(own.top, threads.lanes);
+    const MaxAndSum warp = {top, across_lanes<false>(own.sum * weight(own.top, top), threads.lanes)};
+    return join_warps<IN_BLOCK>(args, t, threads, warp, sink);
 }
 
-// Weights are first taken against the warp's top, so that the team meets only once.
+// Weights are first taken against the warp's maximum, so that a row's threads meet only once.
 //
 // A `BARE` softmax has no option but the logarithm, the policy and a positive scale, and rows of
 // whole, aligned vectors. It sums in the same order, in fewer registers.
@@ -95,11 +96,11 @@ FN void softmax_held(CONSTANT SoftmaxArgs& args, Thread t, const DEVICE u8* xs, 
 #if HAS_CLUSTERS
     if (REACH == IN_CLUSTER) enter_cluster();
 #endif
-    const Team team = join_team(args, t);
-    Row row = {(const DEVICE Element*)xs + row_start(args.xs, team.row)};
-    if (!BARE) row = open_row(args, team.row, xs, mask, slopes);
-    const u32 part = t.block_y * (u32)args.part_len, start = part + team.member * VECTOR, stride = args.team * VECTOR;
-    const u32 end = team.live ? lesser(part + (u32)args.part_len, (u32)args.len) : 0;
+    const RowThreads threads = find_row_threads(args, t);
+    Row row = {(const DEVICE Element*)xs + row_start(args.xs, threads.row)};
+    if (!BARE) row = open_row(args, threads.row, xs, mask, slopes);
+    const u32 part = t.block_y * (u32)args.part_len, start = part + threads.member * VECTOR, stride = args.row_threads * VECTOR;
+    const u32 end = threads.live ? lesser(part + (u32)args.part_len, (u32)args.len) : 0;
 
     uint4 vectors[HELD];
     UNROLL for (u32 v = 0; v < HELD; v++) {
@@ -107,14 +108,14 @@ FN void softmax_held(CONSTANT SoftmaxArgs& args, Thread t, const DEVICE u8* xs, 
         vectors[v] = first >= end ? make_uint4(0, 0, 0, 0) : BARE ? load16((const DEVICE u8*)(row.xs + first)) : read_vector(args, row, first);
     }
     Real values[HELD][VECTOR];
-    Mass own = {BARE ? (Real)-infinity() : sink_of(args, sinks, team.row), 0};
+    MaxAndSum own = {BARE ? (Real)-infinity() : sink_of(args, sinks, threads.row), 0};
     const Real sink = own.top;
     UNROLL for (u32 v = 0; v < HELD; v++) {
         if (start + v * stride >= end) continue;
         to_logits<BARE>(args, row, start + v * stride, vectors[v], values[v]);
         UNROLL for (u32 i = 0; i < VECTOR; i++) own.top = real_max(own.top, values[v][i]);
     }
-    own.top = across_lanes<true>(own.top, team.lanes);
+    own.top = across_lanes<true>(own.top, threads.lanes);
 
     const bool is_log = args.flags & FLAG_LOG;
     UNROLL for (u32 v = 0; v < HELD; v++) {
@@ -125,12 +126,12 @@ FN void softmax_held(CONSTANT SoftmaxArgs& args, Thread t, const DEVICE u8* xs, 
             values[v][i] = is_log ? values[v][i] : share;
         }
     }
-    own.sum = across_lanes<false>(own.sum, team.lanes);
-    const Mass all = team_mass<REACH>(args, t, team, own, sink);
+    own.sum = across_lanes<false>(own.sum, threads.lanes);
+    const MaxAndSum all = join_warps<REACH>(args, t, threads, own, sink);
     const Real last = normaliser(args, all.top, all.sum);
     const Real shift = is_log ? all.top : 0, factor = is_log ? 1 : last * weight(own.top, all.top), term = is_log ? last : 0;
 
-    DEVICE Element* results = (DEVICE Element*)out + row_start(args.out, team.row);
+    DEVICE Element* results = (DEVICE Element*)out + row_start(args.out, threads.row);
     UNROLL for (u32 v = 0; v < HELD; v++) {
         if (start + v * stride >= end) continue;
         UNROLL for (u32 i = 0; i < VECTOR; i++) values[v][i] = (values[v][i] - shift) * factor + term;
@@ -146,17 +147,17 @@ struct Sweep {
     u32 apart;  // from one of the row's stashed vectors to the next
 };
 
-FN Sweep open_sweep(CONSTANT SoftmaxArgs& args, Thread t, Team team) {
-    const u64 part = t.block_y * args.part_len, end = team.live ? lesser(part + args.part_len, args.len) : 0;
-    // The stash follows the masses. Rows that lie side by side are interleaved in it.
-    const bool columns = team.lanes == 1;
-    SHARED uint4* stash = (SHARED uint4*)((SHARED Mass*)t.shared + (columns ? t.threads : (u32)WARP)) + (columns ? t.lane : 0);
-    const Sweep sweep = {part + team.member * VECTOR, end, args.team * VECTOR, stash, columns ? (u32)WARP : 1u};
+FN Sweep open_sweep(CONSTANT SoftmaxArgs& args, Thread t, RowThreads threads) {
+    const u64 part = t.block_y * args.part_len, end = threads.live ? lesser(part + args.part_len, args.len) : 0;
+    // The stash follows the partial sums. Rows that lie side by side are interleaved in it.
+    const bool columns = threads.lanes == 1;
+    SHARED uint4* stash = (SHARED uint4*)((SHARED MaxAndSum*)t.shared + (columns ? t.threads : (u32)WARP)) + (columns ? t.lane : 0);
+    const Sweep sweep = {part + threads.member * VECTOR, end, args.row_threads * VECTOR, stash, columns ? (u32)WARP : 1u};
     return sweep;
 }
 
-FN Mass weigh_sweep(CONSTANT SoftmaxArgs& args, Row row, Sweep sweep) {
-    Mass mass = {-infinity(), 0};
+FN MaxAndSum weigh_sweep(CONSTANT SoftmaxArgs& args, Row row, Sweep sweep) {
+    MaxAndSum total = {-infinity(), 0};
     for (u64 step = sweep.start; step < sweep.end; step += SWEPT * sweep.stride) {
         uint4 vectors[SWEPT];
         UNROLL for (u32 v = 0; v < SWEPT; v++) {
@@ -167,19 +168,19 @@ FN Mass weigh_sweep(CONSTANT SoftmaxArgs& args, Row row, Sweep sweep) {
             const u64 first = step + v * sweep.stride;
             if (first >= sweep.end) continue;
             if (first / VECTOR < args.stashed) sweep.stash[u32(first / VECTOR) * sweep.apart] = vectors[v];
-            Real logits[VECTOR], top = mass.top, sum = 0;
+            Real logits[VECTOR], top = total.top, sum = 0;
             to_logits<false>(args, row, first, vectors[v], logits);
             UNROLL for (u32 i = 0; i < VECTOR; i++) top = real_max(top, logits[i]);
             UNROLL for (u32 i = 0; i < VECTOR; i++) sum += weight(logits[i], top);
-            mass.sum = mass.sum * weight(mass.top, top) + sum;
-            mass.top = top;
+            total.sum = total.sum * weight(total.top, top) + sum;
+            total.top = top;
         }
     }
-    return mass;
+    return total;
 }
 
-FN void write_sweep(CONSTANT SoftmaxArgs& args, Row row, Sweep sweep, Mass mass, DEVICE Element* results) {
-    const Real last = normaliser(args, mass.top, mass.sum);
+FN void write_sweep(CONSTANT SoftmaxArgs& args, Row row, Sweep sweep, MaxAndSum total, DEVICE Element* results) {
+    const Real last = normaliser(args, total.top, total.sum);
     for (u64 step = sweep.start; step < sweep.end; step += SWEPT * sweep.stride) {
         uint4 vectors[SWEPT];
         UNROLL for (u32 v = 0; v < SWEPT; v++) {
@@ -194,7 +195,7 @@ FN void write_sweep(CONSTANT SoftmaxArgs& args, Row row, Sweep sweep, Mass mass,
             Real values[VECTOR];
             to_logits<false>(args, row, first, vectors[v], values);
             UNROLL for (u32 i = 0; i < VECTOR; i++) {
-                values[i] = args.flags & FLAG_LOG ? values[i] - mass.top + last : weight(values[i], mass.top) * last;
+                values[i] = args.flags & FLAG_LOG ? values[i] - total.top + last : weight(values[i], total.top) * last;
             }
             write_vector(args, results, first, values);
         }
@@ -229,34 +230,34 @@ HELD_KERNEL(softmax_cluster_bare, 512, 2, IN_CLUSTER, BLOCK_HELD, true)
 
 KERNEL(softmax_sweep, MOST_THREADS, 1, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, u8, out)) {
     const Thread t = THIS_THREAD;
-    const Team team = join_team(args, t);
-    const Row row = open_row(args, team.row, input_of(args, xs, out), mask, slopes);
-    const Sweep sweep = open_sweep(args, t, team);
-    const Mass own = weigh_sweep(args, row, sweep);
-    const Mass mass = block_mass(args, t, team, own, sink_of(args, sinks, team.row));
-    write_sweep(args, row, sweep, mass, (DEVICE Element*)out + row_start(args.out, team.row));
+    const RowThreads threads = find_row_threads(args, t);
+    const Row row = open_row(args, threads.row, input_of(args, xs, out), mask, slopes);
+    const Sweep sweep = open_sweep(args, t, threads);
+    const MaxAndSum own = weigh_sweep(args, row, sweep);
+    const MaxAndSum total = join_threads(args, t, threads, own, sink_of(args, sinks, threads.row));
+    write_sweep(args, row, sweep, total, (DEVICE Element*)out + row_start(args.out, threads.row));
 }
 
-// `masses` holds a top and a sum for each part of each row.
-KERNEL(softmax_partial, MOST_THREADS, 1, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, Real, masses)) {
+// `partials` holds a maximum and a sum for each part of each row.
+KERNEL(softmax_partial, MOST_THREADS, 1, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, Real, partials)) {
     const Thread t = THIS_THREAD;
-    const Team team = join_team(args, t);
-    const Mass own = weigh_sweep(args, open_row(args, team.row, xs, mask, slopes), open_sweep(args, t, team));
-    const Mass mass = block_mass(args, t, team, own, -infinity());
-    if (team.live && team.member == 0) {
-        DEVICE Real* part = masses + (team.row * args.parts + t.block_y) * 2;
-        part[0] = mass.top, part[1] = mass.sum;
+    const RowThreads threads = find_row_threads(args, t);
+    const MaxAndSum own = weigh_sweep(args, open_row(args, threads.row, xs, mask, slopes), open_sweep(args, t, threads));
+    const MaxAndSum total = join_threads(args, t, threads, own, -infinity());
+    if (threads.live && threads.member == 0) {
+        DEVICE Real* part = partials + (threads.row * args.parts + t.block_y) * 2;
+        part[0] = total.top, part[1] = total.sum;
     }
 }
 
-KERNEL(softmax_finish, MOST_THREADS, 1, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, u8, out), IN(6, Real, masses)) {
+KERNEL(softmax_finish, MOST_THREADS, 1, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, u8, out), IN(6, Real, partials)) {
     const Thread t = THIS_THREAD;
-    const Team team = join_team(args, t);
-    const DEVICE Real* parts = masses + team.row * args.parts * 2;
-    Mass own = {-infinity(), 0};
-    for (u32 part = team.member; part < args.parts; part += args.team) own.top = real_max(own.top, parts[2 * part]);
-    for (u32 part = team.member; part < args.parts; part += args.team) own.sum += parts[2 * part + 1] * weight(parts[2 * part], own.top);
-    const Mass mass = block_mass(args, t, team, own, sink_of(args, sinks, team.row));
-    write_sweep(args, open_row(args, team.row, input_of(args, xs, out), mask, slopes), open_sweep(args, t, team), mass,
-                (DEVICE Element*)out + row_start(args.out, team.row));
+    const RowThreads threads = find_row_threads(args, t);
+    const DEVICE Real* parts = partials + threads.row * args.parts * 2;
+    MaxAndSum own = {-infinity(), 0};
+    for (u32 part = threads.member; part < args.parts; part += args.row_threads) own.top = real_max(own.top, parts[2 * part]);
+    for (u32 part = threads.member; part < args.parts; part += args.row_threads) own.sum += parts[2 * part + 1] * weight(parts[2 * part], own.top);
+    const MaxAndSum total = join_threads(args, t, threads, own, sink_of(args, sinks, threads.row));
+    write_sweep(args, open_row(args, threads.row, input_of(args, xs, out), mask, slopes), open_sweep(args, t, threads), total,
+                (DEVICE Element*)out + row_start(args.out, threads.row));
 }

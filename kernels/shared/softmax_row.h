@@ -9,7 +9,7 @@ struct SoftmaxArgs {
     u64 part_len;  // entries for each block of a split row
     u64 scale, softcap;
     u32 flags;
-    u32 team;     // threads for each row
+    u32 row_threads;     // threads for each row
     u32 parts;    // blocks for each row
     u32 stashed;  // vectors of a swept row that stay in shared memory
 };

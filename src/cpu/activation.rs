@@ -2,9 +2,9 @@
 
 use super::math;
 use super::simd::Simd;
-use crate::spec::{Activation, Curve};
+use crate::spec::{Activation, ActivationParams};
 
-/// Each activation takes only its own steps: the general [`Curve`] would add some to every one.
+/// Each activation takes only its own steps: the general [`ActivationParams`] would add some to every one.
 #[inline(always)]
 pub(super) fn activate<S: Simd>(
     s: S,
@@ -20,8 +20,13 @@ pub(super) fn activate<S: Simd>(
     let value = match activation {
         Activation::Silu | Activation::ClampedSilu { .. } => math::times_sigmoid(s, gate, gate),
         Activation::GeluTanh => {
-            let cubic = s.mul_add(s.mul(gate, gate), s.splat(Curve::GELU_BEND), s.splat(1.0));
-            math::times_sigmoid(s, gate, s.mul(s.mul(gate, s.splat(Curve::GELU_LINEAR)), cubic))
+            let cubic =
+                s.mul_add(s.mul(gate, gate), s.splat(ActivationParams::GELU_BEND), s.splat(1.0));
+            math::times_sigmoid(
+                s,
+                gate,
+                s.mul(s.mul(gate, s.splat(ActivationParams::GELU_LINEAR)), cubic),
+            )
         }
         Activation::Relu2 => {
             let positive = s.max(s.splat(0.0), gate);
@@ -39,12 +44,12 @@ pub(super) fn activate<S: Simd>(
 #[inline(always)]
 pub(super) fn derivatives<S: Simd>(
     s: S,
-    (activation, curve): (Activation, Curve),
+    (activation, params): (Activation, ActivationParams),
     gate: S::F,
     up: Option<S::F>,
 ) -> [S::F; 3] {
     let (zero, one) = (s.splat(0.0), s.splat(1.0));
-    let Curve { linear, cubic, limit, shift } = curve;
+    let ActivationParams { linear, cubic, limit, shift } = params;
     let g = s.min(s.splat(limit), gate);
     let (value, slope) = if activation == Activation::Relu2 {
         let positive = s.max(zero, g);

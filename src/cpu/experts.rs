@@ -1,7 +1,7 @@
 //! `Experts` in two passes over one grouping of the tokens.
 //!
 //! A job of the first pass is some rows of one expert's gate and up: it applies the activation and
-//! stores the result in the form that down multiplies. A job of the second is some columns of the
+//! stores the result in the encoding that down multiplies. A job of the second is some columns of the
 //! output, for every expert in turn, so the weighted sum needs no buffer of terms and no atomics.
 //! A token's terms are added by ascending expert, then slot, and the shared expert's last.
 
@@ -11,8 +11,8 @@ use candle_core::Result;
 
 use super::activation::activate;
 use super::buffer::{Buffer, row_of};
-use super::grouping::{self, Group, Grouping, Held, Pick};
-use super::matmul::inputs::{Form, Inputs};
+use super::grouping::{self, Group, Grouping, IdRange, Pair};
+use super::matmul::inputs::{InputEncoding, Inputs};
 use super::matmul::{self, Slice, Weights};
 use super::pool;
 use super::simd::{LANES, Lanes, Simd, floats_mut};
@@ -23,16 +23,16 @@ const UP_ROWS: usize = 256;
 const DOWN_ROWS: usize = 128;
 
 /// The routed experts or the shared one, with a chunk's tokens.
-struct Set<'a> {
+struct ExpertSet<'a> {
     gate: Option<(Weights<'a>, &'a Inputs)>,
     up: (Weights<'a>, &'a Inputs),
     down: Weights<'a>,
     activation: Activation,
     grouping: Grouping,
-    /// Each pick's routing weight.
+    /// Each pair's routing weight.
     weights: Vec<f32>,
     weigh_input: bool,
-    /// Each pick's activations, between the passes.
+    /// Each pair's activations, between the passes.
     hidden: Inputs,
 }
 
@@ -52,26 +52,28 @@ pub(super) unsafe fn run<S: Simd>(
         return Ok(());
     }
     let shared = spec.shared.as_ref().map(|shared| &shared.mlp);
-    let mut forms = Vec::new();
+    let mut encodings = Vec::new();
     for weights in
         [&spec.routed].into_iter().chain(shared).flat_map(|mlp| mlp.gate.iter().chain([&mlp.up]))
     {
-        if !forms.contains(&Form::of(s, weights)) {
-            forms.push(Form::of(s, weights));
+        if !encodings.contains(&InputEncoding::of(s, weights)) {
+            encodings.push(InputEncoding::of(s, weights));
         }
     }
-    let pick_bytes = |mlp: &Mlp| Form::of(s, &mlp.down).row_bytes(mlp.down.k) + size_of::<Pick>();
-    let fixed_bytes = forms.iter().map(|form| form.row_bytes(width)).sum::<usize>()
-        + shared.map_or(0, pick_bytes);
+    let pair_bytes =
+        |mlp: &Mlp| InputEncoding::of(s, &mlp.down).row_bytes(mlp.down.k) + size_of::<Pair>();
+    let fixed_bytes = encodings.iter().map(|encoding| encoding.row_bytes(width)).sum::<usize>()
+        + shared.map_or(0, pair_bytes);
     let token_bytes =
-        spec.slots.saturating_mul(pick_bytes(&spec.routed)).saturating_add(fixed_bytes);
+        spec.slots.saturating_mul(pair_bytes(&spec.routed)).saturating_add(fixed_bytes);
 
     for tokens in grouping::chunks(spec.tokens, token_bytes) {
         let source = |row: usize| row_of(buffers, &spec.xs, tokens.start + row);
         // SAFETY: the caller's promise: the spec's views have these tokens.
         unsafe {
-            let inputs =
-                forms.iter().map(|&form| Inputs::convert(s, form, (tokens.len(), width), &source));
+            let inputs = encodings
+                .iter()
+                .map(|&encoding| Inputs::convert(s, encoding, (tokens.len(), width), &source));
             let inputs = inputs.collect::<Result<Vec<_>>>()?;
             let sets = sets(s, spec, buffers, tokens.clone(), &inputs)?;
             let groups: Vec<_> = sets
@@ -88,59 +90,61 @@ pub(super) unsafe fn run<S: Simd>(
 }
 
 /// # Safety
-/// As [`run`]; `inputs` hold `tokens` in every form that a gate or an up needs.
+/// As [`run`]; `inputs` hold `tokens` in every encoding that a gate or an up needs.
 unsafe fn sets<'a, S: Simd>(
     s: S,
     spec: &'a ExpertsSpec,
     buffers: &'a [Buffer],
     tokens: Range<usize>,
     inputs: &'a [Inputs],
-) -> Result<Vec<Set<'a>>> {
+) -> Result<Vec<ExpertSet<'a>>> {
     // SAFETY: the caller's promise.
     let weights_of = |matrices: &'a Matrices| unsafe { Weights::new(matrices, buffers) };
     let with_inputs = |matrices: &'a Matrices| {
-        let inputs = inputs.iter().find(|inputs| inputs.form == Form::of(s, matrices));
-        (weights_of(matrices), inputs.expect("every form was converted"))
+        let inputs = inputs.iter().find(|inputs| inputs.encoding == InputEncoding::of(s, matrices));
+        (weights_of(matrices), inputs.expect("every encoding was converted"))
     };
-    let set =
-        |mlp: &'a Mlp, grouping: Grouping, weight: &dyn Fn(&Pick) -> f64, weigh_input: bool| {
-            Result::Ok(Set {
-                gate: mlp.gate.as_ref().map(with_inputs),
-                up: with_inputs(&mlp.up),
-                down: weights_of(&mlp.down),
-                activation: mlp.activation,
-                weights: grouping.picks.iter().map(|pick| weight(pick) as f32).collect(),
-                weigh_input,
-                hidden: Inputs::new(Form::of(s, &mlp.down), grouping.picks.len(), mlp.down.k)?,
-                grouping,
-            })
-        };
+    let set = |mlp: &'a Mlp,
+               grouping: Grouping,
+               weight: &dyn Fn(&Pair) -> f64,
+               weigh_input: bool| {
+        Result::Ok(ExpertSet {
+            gate: mlp.gate.as_ref().map(with_inputs),
+            up: with_inputs(&mlp.up),
+            down: weights_of(&mlp.down),
+            activation: mlp.activation,
+            weights: grouping.pairs.iter().map(|pair| weight(pair) as f32).collect(),
+            weigh_input,
+            hidden: Inputs::new(InputEncoding::of(s, &mlp.down), grouping.pairs.len(), mlp.down.k)?,
+            grouping,
+        })
+    };
 
-    let held = Held { first_id: spec.first_id, count: spec.routed.up.experts };
+    let held = IdRange { first_id: spec.first_id, count: spec.routed.up.experts };
     // SAFETY: the ids, the weights and the shared logits have a row for each token.
     let (grouping, entry) = unsafe {
         (
             Grouping::by_id(buffers, &spec.ids, (tokens.clone(), spec.slots), held, |_, _| {})?,
-            |rows, pick: &Pick| row_of(buffers, rows, tokens.start + pick.token).get(pick.slot),
+            |rows, pair: &Pair| row_of(buffers, rows, tokens.start + pair.token).get(pair.slot),
         )
     };
     let mut sets =
-        vec![set(&spec.routed, grouping, &|pick| entry(&spec.weights, pick), spec.weigh_input)?];
+        vec![set(&spec.routed, grouping, &|pair| entry(&spec.weights, pair), spec.weigh_input)?];
     if let Some(shared) = &spec.shared {
-        let weight = |pick: &Pick| {
-            shared.logits.as_ref().map_or(1.0, |rows| 1.0 / (1.0 + (-entry(rows, pick)).exp()))
+        let weight = |pair: &Pair| {
+            shared.logits.as_ref().map_or(1.0, |rows| 1.0 / (1.0 + (-entry(rows, pair)).exp()))
         };
         sets.push(set(&shared.mlp, Grouping::everyone(tokens.len()), &weight, false)?);
     }
     Ok(sets)
 }
 
-fn largest(groups: &[(&Set, &Group)]) -> usize {
-    groups.iter().map(|(_, group)| group.picks.len()).max().unwrap_or(0)
+fn largest(groups: &[(&ExpertSet, &Group)]) -> usize {
+    groups.iter().map(|(_, group)| group.pairs.len()).max().unwrap_or(0)
 }
 
 /// Fills each set's `hidden`.
-fn first_pass<S: Simd>(s: S, groups: &[(&Set, &Group)], parallel: bool) {
+fn first_pass<S: Simd>(s: S, groups: &[(&ExpertSet, &Group)], parallel: bool) {
     let widest = groups.iter().map(|(set, _)| set.down.spec.k).max().unwrap_or(0);
     let rows = matmul::rows_per_job(widest, groups.len(), UP_ROWS);
     let jobs: Vec<_> = groups
@@ -159,16 +163,16 @@ fn first_pass<S: Simd>(s: S, groups: &[(&Set, &Group)], parallel: bool) {
         let (gates, ups) = results.split_at_mut(size);
         for (job, next) in queue.with_next() {
             let (set, group, first) = jobs[job];
-            let gains = if set.weigh_input { &set.weights[group.picks.clone()] } else { &[] };
+            let gains = if set.weigh_input { &set.weights[group.pairs.clone()] } else { &[] };
             let mut multiply =
                 |slice: &Slice, inputs: &Inputs, next: Option<&Slice>, out: &mut [Lanes]| {
                     xs.clear();
                     xs.extend(
-                        set.grouping.picks[group.picks.clone()]
+                        set.grouping.pairs[group.pairs.clone()]
                             .iter()
-                            .map(|pick| inputs.row(pick.token)),
+                            .map(|pair| inputs.row(pair.token)),
                     );
-                    // SAFETY: `sets` paired these weights with converted inputs in their form.
+                    // SAFETY: `sets` paired these weights with converted inputs in their encoding.
                     unsafe { slice.multiply(s, &xs, gains, next, out) };
                 };
             let up = set.up.0.slice(group.expert, first, rows);
@@ -181,7 +185,7 @@ fn first_pass<S: Simd>(s: S, groups: &[(&Set, &Group)], parallel: bool) {
                 || {
                     let results =
                         ups.chunks_exact_mut(up.vectors()).zip(gates.chunks_exact(up.vectors()));
-                    for (pick, (ups, gates)) in group.picks.clone().zip(results) {
+                    for (pair, (ups, gates)) in group.pairs.clone().zip(results) {
                         for (up, gate) in ups.iter_mut().zip(gates) {
                             let value = match set.gate {
                                 Some(_) => {
@@ -192,8 +196,8 @@ fn first_pass<S: Simd>(s: S, groups: &[(&Set, &Group)], parallel: bool) {
                             s.store(up, value);
                         }
                         floats_mut(ups)[up.len()..].fill(0.0);
-                        // SAFETY: `rows` is whole blocks, and this job alone has them for this pick.
-                        unsafe { set.hidden.write(s, pick, first, ups) };
+                        // SAFETY: `rows` is whole blocks, and this job alone has them for this pair.
+                        unsafe { set.hidden.write(s, pair, first, ups) };
                     }
                 },
             );
@@ -206,7 +210,7 @@ fn first_pass<S: Simd>(s: S, groups: &[(&Set, &Group)], parallel: bool) {
 /// alone.
 unsafe fn second_pass<S: Simd>(
     s: S,
-    groups: &[(&Set, &Group)],
+    groups: &[(&ExpertSet, &Group)],
     parallel: bool,
     (tokens, width): (Range<usize>, usize),
     out: Buffer,
@@ -229,17 +233,17 @@ unsafe fn second_pass<S: Simd>(
                     _ => next_job.map(|job| slice_of(0, job)),
                 };
                 xs.clear();
-                xs.extend(group.picks.clone().map(|pick| set.hidden.row(pick)));
-                // SAFETY: the first pass wrote these rows, in down's form.
+                xs.extend(group.pairs.clone().map(|pair| set.hidden.row(pair)));
+                // SAFETY: the first pass wrote these rows, in down's encoding.
                 unsafe { slice_of(index, job).multiply(s, &xs, &[], next.as_ref(), results) };
                 s.run(
                     #[inline(always)]
                     || {
-                        for (pick, terms) in group.picks.clone().zip(results.chunks_exact(count)) {
+                        for (pair, terms) in group.pairs.clone().zip(results.chunks_exact(count)) {
                             let weight =
-                                s.splat(if set.weigh_input { 1.0 } else { set.weights[pick] });
+                                s.splat(if set.weigh_input { 1.0 } else { set.weights[pair] });
                             for (sum, term) in
-                                sums[set.grouping.picks[pick].token * count..].iter_mut().zip(terms)
+                                sums[set.grouping.pairs[pair].token * count..].iter_mut().zip(terms)
                             {
                                 s.store(sum, s.mul_add(s.load(term), weight, s.load(sum)));
                             }
@@ -252,7 +256,9 @@ unsafe fn second_pass<S: Simd>(
                 || {
                     for (token, sums) in tokens.clone().zip(sums.chunks_exact(count)) {
                         // SAFETY: the caller's promise; this job alone has these columns.
-                        unsafe { out.run(token * width + job * rows, 1).write(s, len, sums, 1.0) };
+                        unsafe {
+                            out.strided(token * width + job * rows, 1).write(s, len, sums, 1.0)
+                        };
                     }
                 },
             );

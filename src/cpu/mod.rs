@@ -27,12 +27,12 @@ pub(crate) use tier::Tier;
 type Outputs = (Option<CpuStorage>, Option<CpuStorage>);
 
 /// A spec and its buffers, whose storages are locked until it has run.
-struct Call<'a> {
+struct SpecCall<'a> {
     spec: &'a Spec,
     buffers: &'a [Buffer],
 }
 
-impl Kernel for Call<'_> {
+impl Kernel for SpecCall<'_> {
     type Output = Result<Outputs>;
 
     fn run<S: Simd>(self, s: S) -> Self::Output {
@@ -78,11 +78,11 @@ impl Kernel for Call<'_> {
 fn call(spec: &Spec, main: Buffer, others: &[&CpuStorage]) -> Result<Outputs> {
     let tier = Tier::current()?;
     if others.is_empty() {
-        return tier.run(Call { spec, buffers: &[main] });
+        return tier.run(SpecCall { spec, buffers: &[main] });
     }
     let others = others.iter().map(|storage| Buffer::of(storage));
     let buffers: Vec<_> = [Ok(main)].into_iter().chain(others).collect::<Result<_>>()?;
-    tier.run(Call { spec, buffers: &buffers })
+    tier.run(SpecCall { spec, buffers: &buffers })
 }
 
 /// Runs `spec` on its buffers: `main`, then `others`, which are the storages of the `Operands` that

@@ -1,10 +1,10 @@
-//! `mul_mat_id`: a job is some rows of one expert, for the slots that picked it.
+//! `mul_mat_id`: a job is some rows of one expert, for the pairs that go to it.
 
 use candle_core::Result;
 
 use super::buffer::{Buffer, row_of};
-use super::grouping::{self, Grouping, Held, Pick};
-use super::matmul::inputs::{Form, Inputs};
+use super::grouping::{self, Grouping, IdRange, Pair};
+use super::matmul::inputs::{InputEncoding, Inputs};
 use super::matmul::{self, Weights};
 use super::pool;
 use super::simd::{LANES, Lanes, Simd};
@@ -30,13 +30,13 @@ pub(super) unsafe fn run<S: Simd>(
     }
     // SAFETY: the caller's promise.
     let weights = unsafe { Weights::new(&spec.weights, buffers) };
-    let (form, used) = (Form::of(s, &spec.weights), spec.inputs.min(slots));
-    let held = Held { first_id: spec.first_id, count: spec.weights.experts };
-    let input_bytes = used.saturating_mul(form.row_bytes(k));
-    let token_bytes = slots.saturating_mul(size_of::<Pick>()).saturating_add(input_bytes);
+    let (encoding, used) = (InputEncoding::of(s, &spec.weights), spec.inputs.min(slots));
+    let held = IdRange { first_id: spec.first_id, count: spec.weights.experts };
+    let input_bytes = used.saturating_mul(encoding.row_bytes(k));
+    let token_bytes = slots.saturating_mul(size_of::<Pair>()).saturating_add(input_bytes);
     for tokens in grouping::chunks(spec.tokens, token_bytes) {
         let out_row =
-            |token: usize, slot: usize| out.run(((tokens.start + token) * slots + slot) * n, 1);
+            |token: usize, slot: usize| out.strided(((tokens.start + token) * slots + slot) * n, 1);
         let source = |row: usize| {
             row_of(buffers, &spec.xs, (tokens.start + row / used) * spec.inputs + row % used)
         };
@@ -47,7 +47,7 @@ pub(super) unsafe fn run<S: Simd>(
                 Some(ids) => Grouping::by_id(buffers, ids, (tokens.clone(), slots), held, zero)?,
                 None => Grouping::everyone(tokens.len()),
             };
-            (Inputs::convert(s, form, (tokens.len() * used, k), &source)?, grouping)
+            (Inputs::convert(s, encoding, (tokens.len() * used, k), &source)?, grouping)
         };
 
         let (groups, largest) = (&grouping.groups, grouping.largest());
@@ -56,15 +56,15 @@ pub(super) unsafe fn run<S: Simd>(
         let pieces = n.div_ceil(rows);
         let slice_of =
             |job: usize| weights.slice(groups[job / pieces].expert, job % pieces * rows, rows);
-        let parallel = matmul::worth_threads(grouping.picks.len(), &spec.weights);
+        let parallel = matmul::worth_threads(grouping.pairs.len(), &spec.weights);
         pool::run(groups.len() * pieces, parallel, &|jobs| {
             let (mut results, mut xs) = (vec![Lanes::ZERO; largest * rows / LANES], Vec::new());
             for (job, next) in jobs.with_next() {
-                let (picks, slice) =
-                    (&grouping.picks[groups[job / pieces].picks.clone()], slice_of(job));
+                let (pairs, slice) =
+                    (&grouping.pairs[groups[job / pieces].pairs.clone()], slice_of(job));
                 xs.clear();
                 xs.extend(
-                    picks.iter().map(|pick| inputs.row(pick.token * used + pick.slot % used)),
+                    pairs.iter().map(|pair| inputs.row(pair.token * used + pair.slot % used)),
                 );
                 // SAFETY: `xs` are converted rows, and this job alone has these outputs.
                 unsafe {
@@ -72,9 +72,9 @@ pub(super) unsafe fn run<S: Simd>(
                     s.run(
                         #[inline(always)]
                         || {
-                            for (pick, values) in picks.iter().zip(results.chunks(slice.vectors()))
+                            for (pair, values) in pairs.iter().zip(results.chunks(slice.vectors()))
                             {
-                                out_row(pick.token, pick.slot).skip(job % pieces * rows).write(
+                                out_row(pair.token, pair.slot).skip(job % pieces * rows).write(
                                     s,
                                     slice.len(),
                                     values,

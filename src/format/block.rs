@@ -6,7 +6,7 @@ use super::Format;
 
 /// A block with its bit fields taken apart. A weight of group `g` is
 /// `scale * group_scales[g] * level(code) - min * group_mins[g]`.
-pub(super) struct Block {
+pub(super) struct QuantBlock {
     pub scale: f32,
     pub min: f32,
     pub group_scales: [i8; 16],
@@ -28,7 +28,7 @@ pub(super) fn mxfp4_scale(exponent: u8) -> f32 {
     f32::from_bits(if exponent < 2 { 0x0020_0000 << exponent } else { (exponent - 1) << 23 })
 }
 
-/// One direction of travel between bytes and a [`Block`], so that [`layout`] serves both.
+/// One direction of travel between bytes and a [`QuantBlock`], so that [`layout`] serves both.
 trait Transfer {
     fn half(&mut self, at: usize, value: &mut f32);
     fn exponent(&mut self, at: usize, value: &mut f32);
@@ -93,8 +93,8 @@ const fn scale_bias(format: Format) -> i8 {
 }
 
 #[inline(always)]
-fn layout(format: Format, io: &mut impl Transfer, block: &mut Block) {
-    let Block { scale, min, group_scales, group_mins: mins, codes } = block;
+fn layout(format: Format, io: &mut impl Transfer, block: &mut QuantBlock) {
+    let QuantBlock { scale, min, group_scales, group_mins: mins, codes } = block;
     let scales: &mut [u8] = bytemuck::cast_slice_mut(group_scales);
     match format {
         Format::F32 | Format::F16 | Format::BF16 => unreachable!("{format} has no blocks"),
@@ -181,7 +181,7 @@ fn layout(format: Format, io: &mut impl Transfer, block: &mut Block) {
     }
 }
 
-impl Block {
+impl QuantBlock {
     pub const ZERO: Self =
         Self { scale: 0.0, min: 0.0, group_scales: [0; 16], group_mins: [0; 16], codes: [0; 256] };
 

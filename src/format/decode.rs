@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::block::{Block, group_len};
+use super::block::{QuantBlock, group_len};
 use super::{Format, IQ4_GRID, MXFP4_GRID};
 
 /// Decodes whole blocks; `out` has one entry for each weight in `blocks`.
@@ -35,7 +35,7 @@ fn dense<const SIZE: usize>(bytes: &[u8], out: &mut [f32], value: impl Fn([u8; S
 fn quantised(format: Format, blocks: &[u8], out: &mut [f32], level: impl Fn(u8) -> i8) {
     let blocks = blocks.chunks_exact(format.block_bytes());
     for (bytes, out) in blocks.zip(out.chunks_exact_mut(format.block_len())) {
-        let block = Block::read(format, bytes);
+        let block = QuantBlock::read(format, bytes);
         let codes = block.codes.chunks_exact(group_len(format));
         for (g, (codes, out)) in codes.zip(out.chunks_exact_mut(group_len(format))).enumerate() {
             let (scale, min) = match format {

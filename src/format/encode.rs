@@ -5,7 +5,7 @@ use std::hint::select_unpredictable;
 use half::{bf16, f16};
 
 use super::Format;
-use super::block::{Block, mxfp4_scale};
+use super::block::{QuantBlock, mxfp4_scale};
 use super::fit::{IQ4, Integers, Levels, Line, MXFP4, Offset, fit, peak};
 
 /// Encodes whole blocks of finite `values` into `out`, or returns false if one is too large for
@@ -77,9 +77,9 @@ impl Job<'_> {
     #[inline(always)]
     fn blocks<const LEN: usize>(
         self,
-        fill: impl Fn(&[f32; LEN], &mut Block) -> Option<()>,
+        fill: impl Fn(&[f32; LEN], &mut QuantBlock) -> Option<()>,
     ) -> bool {
-        let mut block = Block::ZERO;
+        let mut block = QuantBlock::ZERO;
         let outs = self.out.chunks_exact_mut(self.format.block_bytes());
         self.values.as_chunks().0.iter().zip(outs).all(|(values, out)| {
             fill(values, &mut block).map(|()| block.write(self.format, out)).is_some()
@@ -152,7 +152,7 @@ impl Job<'_> {
 }
 
 /// Tries the power of two that puts the peak in 8..16, where the top level is 12, and the next.
-fn mxfp4(values: &[f32; 32], block: &mut Block) -> Option<()> {
+fn mxfp4(values: &[f32; 32], block: &mut QuantBlock) -> Option<()> {
     const LAST_FINITE: u8 = 252;
     let exponent = ((peak(values).abs().to_bits() >> 23) as u8).saturating_sub(2);
     let scale = mxfp4_scale(exponent);

@@ -46,18 +46,18 @@ impl Activation {
         }
     }
 
-    pub(crate) fn curve(self) -> Curve {
-        let silu = Curve { linear: 1.0, cubic: 0.0, limit: f32::INFINITY, shift: 0.0 };
+    pub(crate) fn params(self) -> ActivationParams {
+        let silu = ActivationParams { linear: 1.0, cubic: 0.0, limit: f32::INFINITY, shift: 0.0 };
         match self {
             Self::Silu | Self::Relu2 => silu,
-            Self::GeluTanh => Curve {
-                linear: Curve::GELU_LINEAR,
-                cubic: Curve::GELU_LINEAR * Curve::GELU_BEND,
+            Self::GeluTanh => ActivationParams {
+                linear: ActivationParams::GELU_LINEAR,
+                cubic: ActivationParams::GELU_LINEAR * ActivationParams::GELU_BEND,
                 ..silu
             },
-            Self::ClampedSilu { limit } => Curve { limit: limit as f32, ..silu },
+            Self::ClampedSilu { limit } => ActivationParams { limit: limit as f32, ..silu },
             Self::SwigluOai { alpha, limit } => {
-                Curve { linear: alpha as f32, limit: limit as f32, shift: 1.0, ..silu }
+                ActivationParams { linear: alpha as f32, limit: limit as f32, shift: 1.0, ..silu }
             }
         }
     }
@@ -66,14 +66,14 @@ impl Activation {
 /// Every activation but `Relu2` is `g * sigmoid(g * (linear + cubic * g²)) * (u + shift)`, with `g`
 /// and `|u|` at most `limit`.
 #[derive(Clone, Copy)]
-pub(crate) struct Curve {
+pub(crate) struct ActivationParams {
     pub linear: f32,
     pub cubic: f32,
     pub limit: f32,
     pub shift: f32,
 }
 
-impl Curve {
+impl ActivationParams {
     /// GELU's `linear`: twice the root of 2 / π, since `(1 + tanh(z)) / 2` is `sigmoid(2z)`.
     pub const GELU_LINEAR: f32 = 1.595_769_2;
     /// GELU's `cubic` over its `linear`.

@@ -12,7 +12,7 @@ mod view;
 use candle_core::{DType, Result, Shape, Tensor, bail};
 
 pub use activation::Activation;
-pub(crate) use activation::Curve;
+pub(crate) use activation::ActivationParams;
 pub(crate) use experts::{ExpertsSpec, Mlp, Shared, count_pairs};
 pub(crate) use gradient::{
     ActivationSpec, GradientSpec, InputGradientSpec, PairRows, Pairs, RouterGradientSpec,

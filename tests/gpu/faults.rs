@@ -3,12 +3,12 @@
 use anyhow::{Result, ensure};
 use candle_core::DType;
 use candle_moe_ops::hooks::Executor;
-use candle_moe_ops::hooks::family::{Dialect, FAMILIES, Family};
 use candle_moe_ops::hooks::plan::{Args, Binding, Buffer, Kernel, Launch, Plan, Target};
+use candle_moe_ops::hooks::sources::{Dialect, KERNEL_SETS, KernelSet};
 use libtest_mimic::Trial;
 use support::emulator::{self, Emulator};
 
-static FAULTS: Family = Family {
+static FAULTS: KernelSet = KernelSet {
     name: "faults",
     files: &[&["../tests/gpu/faults.h"]],
     variants: &[
@@ -138,11 +138,10 @@ pub fn trials() -> Vec<Trial> {
         {
             add(name, Box::new(move || fails_with(probe(target, name, "probe", FIELDS), error)));
         }
-        for &family in FAMILIES.iter().filter(|family| family.dialects.contains(&target.dialect)) {
-            let compiles = move || {
-                family.variants.iter().try_for_each(|v| emulator::compiles(family, v, &target))
-            };
-            add(&format!("compiles::{}", family.name), Box::new(compiles));
+        for &set in KERNEL_SETS.iter().filter(|set| set.dialects.contains(&target.dialect)) {
+            let compiles =
+                move || set.variants.iter().try_for_each(|v| emulator::compiles(set, v, &target));
+            add(&format!("compiles::{}", set.name), Box::new(compiles));
         }
     }
     trials

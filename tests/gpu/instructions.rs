@@ -5,20 +5,20 @@ use std::collections::HashMap;
 use anyhow::{Result, ensure};
 use candle_core::DType;
 use candle_moe_ops::hooks::Executor;
-use candle_moe_ops::hooks::family::{Dialect, Family};
 use candle_moe_ops::hooks::plan::{Args, Binding, Buffer, Kernel, Launch, Plan, Target};
+use candle_moe_ops::hooks::sources::{Dialect, KernelSet};
 use libtest_mimic::Trial;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use support::emulator::Emulator;
 
-static PROBES: Family = Family {
+static PROBES: KernelSet = KernelSet {
     name: "instructions",
     files: &[&["cuda/instructions.h", "../tests/gpu/instructions.h"]],
     variants: &["all"],
     dialects: &[Dialect::Cuda],
 };
 
-static WGMMA_PROBES: Family = Family {
+static WGMMA_PROBES: KernelSet = KernelSet {
     name: "wgmma_instructions",
     files: &[&["cuda/instructions.h", "cuda/wgmma/instructions.h", "../tests/gpu/wgmma.h"]],
     ..PROBES

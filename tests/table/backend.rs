@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Result, anyhow};
 use candle_core::{DType, Device, Tensor};
-use candle_moe_ops::hooks::{self, family::Dialect, plan::Target};
+use candle_moe_ops::hooks::{self, plan::Target, sources::Dialect};
 
 #[derive(Clone)]
 pub struct Backend {

@@ -26,7 +26,7 @@ FN void find_jobs(const WgmmaArgs& all, Thread t, Ring jobs, const u32* groups, 
         if (t.lane == 0) job.expert = entry.at[0], job.count = entry.at[2], job.top = index % row_blocks * rows;
         NO_UNROLL for (u32 i = t.lane; i < entry.at[2]; i += WARP) {
             job.pairs[i] = tile_pair(args, groups, xs, weights, entry.at[1] + i);
-            if (entry.at[0] == args.picks.experts) job.pairs[i].factor = 0.0f;
+            if (entry.at[0] == args.route.experts) job.pairs[i].factor = 0.0f;
         }
         arrive(jobs.full());
     }

@@ -51,18 +51,18 @@ FN u32 weights_of(u32 codes, u32 byte, float scale, float offset) {
     return pack_bf16(values[0], values[1]);
 }
 
-// Group `index` of two rows of a staged panel, as the operands for its two halves.
+// Run `index` of two rows of a staged panel, as the operands for its two halves.
 FN void decode_operands(u32 (&operands)[2][4], u32 block_bytes, const u8* panel, u32 index, u32 row, u32 lane) {
     UNROLL for (u32 far = 0; far < 2; far++) {
-        const Group<2, 1> group = decode<2, 1>(FORMAT, block_bytes, panel, index, row, lane / 2 % 2 + 2 * far);
+        const Run<2, 1> run = decode<2, 1>(FORMAT, block_bytes, panel, index, row, lane / 2 % 2 + 2 * far);
         UNROLL for (u32 i = 0; i < 4; i++) {
             const u32 h = i / 2, r = i % 2;
-            operands[h][2 * far + r] = weights_of(group.codes[h][0][r], 2 * (lane % 2), group.scale[h][r], group.offset[h][r]);
+            operands[h][2 * far + r] = weights_of(run.codes[h][0][r], 2 * (lane % 2), run.scale[h][r], run.offset[h][r]);
         }
     }
 }
 
-// One side's group is decoded into registers while the other side's is multiplied.
+// One side's run is decoded into registers while the other side's is multiplied.
 template <int N> FN void multiply_quantised(const TileArgs& args, Thread t, u32 steps, Rings& rings, Sums& sums) {
     const bool fused = args.pass.gating == GATE_FUSED;
     u32 operands[2][2][4];
@@ -71,7 +71,7 @@ template <int N> FN void multiply_quantised(const TileArgs& args, Thread t, u32 
     NO_UNROLL for (u32 step = 0; step < steps; step++, rings.weights.advance()) {
         const u8* stage = rings.weights.await_full();
         u64 inputs = 0;
-        UNROLL for (u32 turn = 0; turn < 2 * WEIGHT_STEP / GROUP_LEN; turn++) {
+        UNROLL for (u32 turn = 0; turn < 2 * WEIGHT_STEP / RUN_LEN; turn++) {
             const u32 index = turn / 2, side = turn % 2, row = first_row(fused, t.warp, side, t.lane / 4);
             const u32 panel = fused ? 2 * t.warp + side : row / PANEL_ROWS;
             decode_operands(operands[side], args.pass.parts[0].block_bytes, stage + panel * (rings.weights.slot_bytes / 16),

@@ -96,7 +96,7 @@ template <class Work> FN void for_each_job(Ring jobs, u32 lane, Work work) {
 
 // Stages of weights that a job takes: none if its ids are out of range.
 FN u32 count_steps(const TileArgs& args, const Job& job) {
-    return job.expert < args.picks.experts ? (args.pass.parts[0].k + WEIGHT_STEP - 1) / WEIGHT_STEP : 0;
+    return job.expert < args.route.experts ? (args.pass.parts[0].k + WEIGHT_STEP - 1) / WEIGHT_STEP : 0;
 }
 
 // A multiplying warp runs two instructions, `side` 0 and 1, and lanes 4g to 4g + 3 get rows g and

@@ -1,21 +1,21 @@
 // How a job's sums go from registers to the output, and the kernel.
 
-// The sums for pairs 8 run to 8 run + 7. Registers cannot be indexed, and a loop that is unrolled
+// The sums for the eight pairs of `octet`. Registers cannot be indexed, and a loop that is unrolled
 // instead would not fit the instruction cache.
-FN void pick_run(const Sums& sums, u32 run, float (&picked)[2][4]) {
+FN void pick_octet(const Sums& sums, u32 octet, float (&picked)[2][4]) {
 #define PICK(r)                                                                                                       \
     case r:                                                                                                           \
         UNROLL for (int i = 0; i < 8; i++) picked[i / 4][i % 4] = sums[i / 4][4 * (r) + i % 4], pin(picked[i / 4][i % 4]); \
         break;
 #define PICK_SIX(r) PICK(r) PICK(r + 1) PICK(r + 2) PICK(r + 3) PICK(r + 4) PICK(r + 5)
-    switch (run) {
+    switch (octet) {
         default:
         PICK_SIX(0) PICK_SIX(6) PICK_SIX(12)
     }
 }
 
-// A lane has sums for two pairs of each run.
-FN u32 pair_of(u32 run, u32 own, u32 lane) { return 8 * run + 2 * (lane % 4) + own; }
+// A lane has sums for two pairs of each octet.
+FN u32 pair_of(u32 octet, u32 own, u32 lane) { return 8 * octet + 2 * (lane % 4) + own; }
 
 // Scales, activates and stores. A lane has two adjacent results of a pair if `FUSED`, or else four.
 template <bool FUSED>
@@ -31,26 +31,26 @@ FN void finish_job(const Pass& pass, Thread t, const Job& job, bool valid, const
         scales[i / 2] = valid ? scale_of(pass.parts[up], either(up, first, second), job.expert) : 0.0f;
         biases[i] = valid ? bias_of(pass.parts[up], either(up, first, second), job.expert, row + i % RESULTS) : 0.0f;
     }
-    NO_UNROLL for (u32 run = 0; 8 * run < count; run++) {
+    NO_UNROLL for (u32 octet = 0; 8 * octet < count; octet++) {
         float picked[2][4];
-        pick_run(sums, run, picked);
+        pick_octet(sums, octet, picked);
         Floats<RESULTS> results[2];
         UNROLL for (u32 own = 0; own < 2; own++) {
-            const float factor = job.pairs[pair_of(run, own, t.lane)].factor;
+            const float factor = job.pairs[pair_of(octet, own, t.lane)].factor;
             float values[4];
             UNROLL for (u32 i = 0; i < 4; i++) {
                 values[i] = picked[i / 2][i % 2 * 2 + own] * factor * scales[i / 2] + biases[i];
             }
-            UNROLL for (u32 i = 0; i < RESULTS; i++) results[own].at[i] = FUSED ? apply_curve(pass, values[i], values[2 + i % 2]) : values[i];
+            UNROLL for (u32 i = 0; i < RESULTS; i++) results[own].at[i] = FUSED ? apply_activation(pass, values[i], values[2 + i % 2]) : values[i];
         }
         UNROLL for (u32 own = 0; own < 2; own++) {
-            if (pair_of(run, own, t.lane) >= count) continue;
-            const u64 place = pass.out_offset + row + job.pairs[pair_of(run, own, t.lane)].pair * pass.out_stride;
-            if (!FUSED && pass.curve.shape != NO_ACTIVATION) {
+            if (pair_of(octet, own, t.lane) >= count) continue;
+            const u64 place = pass.out_offset + row + job.pairs[pair_of(octet, own, t.lane)].pair * pass.out_stride;
+            if (!FUSED && pass.activation.shape != NO_ACTIVATION) {
                 UNROLL for (u32 i = 0; i < RESULTS; i++) {
                     float& value = results[own].at[i];
                     const bool stored = pass.gating == GATE_IN_OUTPUT && i < rows_left;
-                    value = apply_curve(pass, stored ? ((float*)out)[place + i] : value, value);
+                    value = apply_activation(pass, stored ? ((float*)out)[place + i] : value, value);
                 }
             }
             store_adjacent(out, pass.out_dtype, place, results[own], rows_left);
@@ -70,7 +70,7 @@ KERNEL(tile_wgmma, 512, 1, WgmmaArgs, IN(1, u32, groups), IN(2, u8, xs), IN(3, u
         for_each_job(rings.jobs, t.lane, [&](const Job& job) {
             Sums sums = {};
             multiply_job(tiles, t, job, rings, sums);
-            const bool valid = job.expert < tiles.picks.experts;
+            const bool valid = job.expert < tiles.route.experts;
             if (tiles.pass.gating == GATE_FUSED) finish_job<true>(tiles.pass, t, job, valid, sums, first, second, out);
             else finish_job<false>(tiles.pass, t, job, valid, sums, first, second, out);
         });

@@ -11,7 +11,7 @@ FN void store_eight(DEVICE u8* out, u32 dtype, u64 start, u32 column, u32 len, F
 
 // Grid: a thread for each eight columns of each of `rows`, of which a token has `per_token`.
 struct SumPairsArgs {
-    Picks picks;
+    DeviceRoute route;
     DeviceRows terms;  // F32, a row for each pair
     u64 rows, out_offset;
     u32 per_token, width, out_dtype, unused;
@@ -24,11 +24,11 @@ KERNEL(sum_pairs, 256, 4, SumPairsArgs, IN(1, u8, terms), IN(2, u8, ids), IN(3, 
     if (row >= args.rows) return;
     const u32 column = 8 * u32(index - row * across), token = u32(divide(row, args.per_token));
     Floats<8> sums = {};
-    for (u32 slot = u32(row - u64(token) * args.per_token); slot < args.picks.slots; slot += args.per_token) {
-        if (picked_expert(args.picks, ids, token, slot) == args.picks.experts) continue;
-        const u64 start = row_start(args.terms, u64(token) * args.picks.slots + slot);
+    for (u32 slot = u32(row - u64(token) * args.per_token); slot < args.route.slots; slot += args.per_token) {
+        if (pair_expert(args.route, ids, token, slot) == args.route.experts) continue;
+        const u64 start = row_start(args.terms, u64(token) * args.route.slots + slot);
         const Floats<8> values = load_eight(terms, DTYPE_F32, start, args.terms.step, column, args.width);
-        const float weight = picked_weight(args.picks, weights, token, slot);
+        const float weight = pair_weight(args.route, weights, token, slot);
         UNROLL for (int i = 0; i < 8; i++) sums.at[i] = fma32(weight, values.at[i], sums.at[i]);
     }
     store_eight(out, args.out_dtype, args.out_offset + row * args.width, column, args.width, sums, 1.0f);
@@ -38,7 +38,7 @@ KERNEL(sum_pairs, 256, 4, SumPairsArgs, IN(1, u8, terms), IN(2, u8, ids), IN(3, 
 struct ActivationArgs {
     DeviceRows gate, up, weights, grads;  // without a gate, `gate` is up as well
     u64 pairs;
-    DeviceCurve curve;
+    DeviceActivation activation;
     u32 width, is_gated, unused;
 };
 
@@ -59,7 +59,7 @@ KERNEL(activation_step, 128, 4, ActivationArgs, IN(1, u8, gate), IN(2, u8, up), 
         Floats<8> ups = load_eight(up, DTYPE_F32, up_start, args.up.step, column, args.width), given = {};
         if (backward) given = load_eight(grads, DTYPE_F32, grads_start, args.grads.step, column, args.width);
         UNROLL for (int i = 0; i < 8; i++) {
-            const Derivatives d = derivatives(args.curve, gates.at[i], ups.at[i], args.is_gated);
+            const Derivatives d = derivatives(args.activation, gates.at[i], ups.at[i], args.is_gated);
             total += given.at[i] * d.value;
             gates.at[i] = backward ? given.at[i] * d.by_gate : d.value;
             ups.at[i] = given.at[i] * d.by_up;

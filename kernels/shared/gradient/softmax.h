@@ -1,13 +1,13 @@
-// The gradients of a softmax. A team of threads goes over a row twice: to sum, and to write.
+// The gradients of a softmax. Several threads go over a row twice: to sum, and to write.
 //
 // A logit's gradient is `y * (g - sum of y g)`, or `g - exp(y) * sum of g` for a log-softmax.
 
-// Grid: a team for each row. A team is a power of two of lanes, or the whole block.
+// Grid: `row_threads` for each row, which is a power of two of lanes, or the whole block.
 struct SoftmaxGradientArgs {
     DeviceRows xs, mask, slopes, sinks, ys, grads, out;
     u64 rows, len, valid_len, queries, heads;
     u64 scale, softcap;  // in the bits of `Real`; a softcap of 0 is none
-    u32 is_log, saturates, is_causal, needs_logits, wanted, team;
+    u32 is_log, saturates, is_causal, needs_logits, wanted, row_threads;
 };
 
 enum : u32 { OF_INPUT, OF_MASK, OF_SLOPES, OF_SINKS };
@@ -53,12 +53,12 @@ FN Entry read_entry(CONSTANT SoftmaxGradientArgs& args, Row row, u64 index) {
     return entry;
 }
 
-// Every thread of the block calls this, and each gets its team's sum.
-FN Real team_sum(Thread t, u32 team, Real value) {
+// Every thread of the block calls this, and each gets its row's sum.
+FN Real row_sum(Thread t, u32 row_threads, Real value) {
     UNROLL for (u32 mask = WARP / 2; mask > 0; mask /= 2) {
-        if (mask < team) value += shuffle_xor(value, mask);
+        if (mask < row_threads) value += shuffle_xor(value, mask);
     }
-    if (team <= WARP) return value;
+    if (row_threads <= WARP) return value;
     SHARED Real* sums = (SHARED Real*)t.shared;
     block_barrier();
     if (t.lane == 0) sums[t.warp] = value;
@@ -78,9 +78,9 @@ FN Real of_head(CONSTANT DeviceRows& values, const DEVICE u8* buffer, u64 head, 
 KERNEL(softmax_gradient, 512, 1, SoftmaxGradientArgs, IN(1, u8, xs), IN(2, u8, mask), IN(3, u8, slopes), IN(4, u8, sinks),
        IN(5, u8, ys), IN(6, u8, grads), OUT(7, u8, out)) {
     const Thread t = THIS_THREAD;
-    const u32 member = t.index % args.team;
-    const u64 mine = u64(t.block_x) * (t.threads / args.team) + t.index / args.team;
-    // Teams past the last row only keep the shuffles company.
+    const u32 member = t.index % args.row_threads;
+    const u64 mine = u64(t.block_x) * (t.threads / args.row_threads) + t.index / args.row_threads;
+    // Threads past the last row only keep the shuffles company.
     const u64 index = lesser(mine, args.rows - 1), len = mine < args.rows ? args.len : 0;
     const u64 outer = divide(index, args.queries), head = outer - divide(outer, args.heads) * args.heads;
     const Row row = {xs, mask, ys, grads,
@@ -92,19 +92,19 @@ KERNEL(softmax_gradient, 512, 1, SoftmaxGradientArgs, IN(1, u8, xs), IN(2, u8, m
     if (args.is_causal) limit = lesser(limit, (u64)greater(row.position + 1, (i64)0));
 
     Real total = 0, odds = 0, wild = 0;
-    for (u64 i = member; i < limit; i += args.team) {
+    for (u64 i = member; i < limit; i += args.row_threads) {
         const Entry entry = read_entry(args, row, i);
         if (entry.is_constant) continue;
         total += args.is_log ? entry.grad : entry.y * entry.grad;
         if (args.wanted == OF_SINKS) odds += real_exp(entry.logit - sink);
         if (!(entry.logit < infinity())) wild = 1;
     }
-    total = team_sum(t, args.team, total);
-    const bool is_saturated = args.saturates && team_sum(t, args.team, wild) > 0;
+    total = row_sum(t, args.row_threads, total);
+    const bool is_saturated = args.saturates && row_sum(t, args.row_threads, wild) > 0;
     const bool writes_row = member == 0 && mine < args.rows;
     if (args.wanted == OF_SINKS) {
         // The sink has no output of its own, so its share comes from the odds against it.
-        odds = team_sum(t, args.team, odds);
+        odds = row_sum(t, args.row_threads, odds);
         const bool is_constant = is_saturated || total == 0 || sink == -infinity();
         if (writes_row) store_real(out, args.out.dtype, index, is_constant ? 0 : -total / (1 + odds));
         return;
@@ -112,7 +112,7 @@ KERNEL(softmax_gradient, 512, 1, SoftmaxGradientArgs, IN(1, u8, xs), IN(2, u8, m
 
     const u64 out_start = row_start(args.out, index);
     Real of_slope = 0;
-    for (u64 i = member; i < len; i += args.team) {
+    for (u64 i = member; i < len; i += args.row_threads) {
         Real value = 0;
         if (i < limit && !is_saturated) {
             const Entry entry = read_entry(args, row, i);
@@ -124,6 +124,6 @@ KERNEL(softmax_gradient, 512, 1, SoftmaxGradientArgs, IN(1, u8, xs), IN(2, u8, m
         if (args.wanted != OF_SLOPES) store_real(out, args.out.dtype, out_start + i * args.out.step, value);
     }
     if (args.wanted != OF_SLOPES) return;
-    of_slope = team_sum(t, args.team, of_slope);
+    of_slope = row_sum(t, args.row_threads, of_slope);
     if (writes_row) store_real(out, args.out.dtype, index, of_slope);
 }

@@ -70,16 +70,16 @@ FN void store_sums(Thread t, DEVICE u8* out, u32 dtype, u64 start, u32 first, u3
 // tokens. Pair p's result is the F32 row at element `out_offset + p * k`.
 struct InputGradientArgs {
     DeviceMatrices weights;
-    Picks picks;
+    DeviceRoute route;
     Inputs grads;
     u64 out_offset;
     u32 pairs, tiles, column_blocks, unused;
 };
 
 // Where a thread's eight weights of a row start in the tile: adjacent ones if they are dense, or
-// else a word of each half of a group.
+// else a word of each half of a run.
 FN u32 weights_column(CONSTANT DeviceMatrices& m, Thread t) {
-    return is_dense(m) ? 8 * (t.index % 16) : GROUP_LEN * (t.index % 16 / 4) + 4 * (t.index % 4);
+    return is_dense(m) ? 8 * (t.index % 16) : RUN_LEN * (t.index % 16 / 4) + 4 * (t.index % 4);
 }
 
 // Eight gradients of one pair, and eight weights of each of two rows. Zeros past the matrix.
@@ -94,11 +94,11 @@ FN Fetched fetch_for_input(CONSTANT InputGradientArgs& args, Thread t, const DEV
         const DenseBlock<2> block = load_dense<2>(m, data, expert, row, column);
         UNROLL for (int r = 0; r < 2; r++) next.right[r] = block.rows[r];
     } else {
-        const Group<2, 1> group = decode<2, 1>(m.format, m.block_bytes, find_row(m, data, expert, row),
-                                               column / GROUP_LEN, row % PANEL_ROWS, t.index % 4);
+        const Run<2, 1> run = decode<2, 1>(m.format, m.block_bytes, find_row(m, data, expert, row),
+                                               column / RUN_LEN, row % PANEL_ROWS, t.index % 4);
         UNROLL for (int i = 0; i < 16; i++) {
             const int r = i / 8, h = i / 4 % 2;
-            next.right[r].at[i % 8] = fma32(group.scale[h][r], code_value(group.codes[h][0][r], i % 4), group.offset[h][r]);
+            next.right[r].at[i % 8] = fma32(run.scale[h][r], code_value(run.codes[h][0][r], i % 4), run.offset[h][r]);
         }
     }
     return next;
@@ -108,7 +108,7 @@ KERNEL(input_gradient, 128, 3, InputGradientArgs, IN(1, u32, groups), IN(2, u8, 
        OUT(6, u8, out)) {
     const Thread t = THIS_THREAD;
     CONSTANT DeviceMatrices& m = args.weights;
-    const bool grouped = args.picks.ids.dtype != DTYPE_NONE;
+    const bool grouped = args.route.ids.dtype != DTYPE_NONE;
     const u32 tile = t.block_x / args.column_blocks, first = t.block_x % args.column_blocks * TILE_COLUMNS;
     Words<4> entry = {{0, tile * TILE_ROWS, lesser(args.pairs - tile * TILE_ROWS, u32(TILE_ROWS)), 0}};
     if (grouped) entry = ((const DEVICE Words<4>*)groups)[tile];
@@ -119,9 +119,9 @@ KERNEL(input_gradient, 128, 3, InputGradientArgs, IN(1, u32, groups), IN(2, u8, 
     // Rows past the tile's last pair repeat it, and are not stored.
     const u32 place = entry.at[1] + lesser(t.index % TILE_ROWS, count - 1);
     const u32 mine = grouped ? groups[order + place] : place;
-    const u64 start = input_start(args.grads, mine / args.picks.slots, mine % args.picks.slots);
+    const u64 start = input_start(args.grads, mine / args.route.slots, mine % args.route.slots);
     const MatrixData data = MATRIX_DATA(matrix);
-    const bool is_valid = expert < args.picks.experts;
+    const bool is_valid = expert < args.route.experts;
     const u32 steps = is_valid ? (m.n + TILE_DEPTH - 1) / TILE_DEPTH : 0;
     Sums sums = {};
     NO_UNROLL for (u32 step = 0; step <= steps; step++) {
@@ -147,7 +147,7 @@ KERNEL(input_gradient, 128, 3, InputGradientArgs, IN(1, u32, groups), IN(2, u8, 
 // Grid: column blocks, then row blocks, then parts, then experts. `groups` has one tile for each
 // expert, whose pairs are cut into `parts`. The output is `[experts, n, parts, k]`.
 struct WeightGradientArgs {
-    Picks picks;
+    DeviceRoute route;
     Inputs grads, xs;
     u64 scale_offset;
     u32 pairs, n, k, parts;
@@ -157,7 +157,7 @@ struct WeightGradientArgs {
 KERNEL(weight_gradient, 128, 3, WeightGradientArgs, IN(1, u32, groups), IN(2, u8, grads), IN(3, u8, xs),
        IN(4, float, scales), OUT(5, u8, out)) {
     const Thread t = THIS_THREAD;
-    const bool grouped = args.picks.ids.dtype != DTYPE_NONE;
+    const bool grouped = args.route.ids.dtype != DTYPE_NONE;
     const u32 strip = t.block_x / args.column_blocks, first = t.block_x % args.column_blocks * TILE_COLUMNS;
     const u32 top = strip % args.row_blocks * TILE_ROWS;
     const u32 part = strip / args.row_blocks % args.parts, expert = strip / args.row_blocks / args.parts;
@@ -173,8 +173,8 @@ KERNEL(weight_gradient, 128, 3, WeightGradientArgs, IN(1, u32, groups), IN(2, u8
         Fetched next = {};
         if (step * TILE_DEPTH + depth < count) {
             const u32 place = entry.at[1] + begin + step * TILE_DEPTH + depth;
-            const u32 pair = grouped ? groups[4 * (u64(args.picks.experts) + 1) + place] : place;
-            const u32 token = pair / args.picks.slots, slot = pair % args.picks.slots;
+            const u32 pair = grouped ? groups[4 * (u64(args.route.experts) + 1) + place] : place;
+            const u32 token = pair / args.route.slots, slot = pair % args.route.slots;
             const u64 start = input_start(args.xs, token, slot);
             next.left = load_eight(grads, args.grads.rows.dtype, input_start(args.grads, token, slot), args.grads.rows.step,
                                    top + column, args.n);

@@ -1,4 +1,4 @@
-// The block decoders. Every quantised format comes out in one shape, a `Group`, so a kernel is
+// The block decoders. Every quantised format comes out in one shape, a `Run`, so a kernel is
 // written once and switches on the format at run time.
 //
 // Weights lie in panels of 16 rows: the unit (byte, f16 or word) at offset `o` of a GGUF block
@@ -9,20 +9,20 @@
 enum : u32 {
     F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K, IQ4NL, IQ4XS, MXFP4, FORMATS
 };
-enum : u32 { PANEL_ROWS = 16, GROUP_LEN = 32 };
+enum : u32 { PANEL_ROWS = 16, RUN_LEN = 32 };
 
-// Part of 32 adjacent weights of `R` adjacent rows. A group has two halves of four words, and a
+// Part of 32 adjacent weights of `R` adjacent rows. A run has two halves of four words, and a
 // word holds four signed 8-bit codes; `W` words of each half are here. A weight is
 // `scale * code + offset`, with the scale and the offset of its half.
-template <int R, int W> struct Group {
+template <int R, int W> struct Run {
     u32 codes[2][W][R];
     float scale[2][R], offset[2][R];
 };
 
-// Whether a block is eight groups, and not one.
+// Whether a block is eight runs, and not one.
 FN constexpr bool has_long_blocks(u32 format) { return (format >= Q2K && format <= Q6K) || format == IQ4XS; }
 
-// Whether the two halves of a group can differ in scale.
+// Whether the two halves of a run can differ in scale.
 FN bool has_split_scales(u32 format) { return format == Q2K || format == Q3K || format == Q6K; }
 
 // Whether a code can be negative.
@@ -76,7 +76,7 @@ template <int R> FN Words<R> row_shorts(const DEVICE u8* block, u32 offset, u32 
 template <int R, int W> struct Decoder {
     const DEVICE u8* block;
     u32 row, word;
-    Group<R, W> out;
+    Run<R, W> out;
 
     // Both halves from 16 bytes: the first in the low nibbles, the second in the high ones.
     FN void nibbles(u32 offset) {
@@ -150,64 +150,64 @@ template <int R, int W> struct Decoder {
         UNROLL for (int r = 0; r < R; r++) set_both(r, f16_to_float(d.at[r]), f16_to_float(m.at[r]));
     }
 
-    FN void q2k_scales(u32 group) {
+    FN void q2k_scales(u32 run) {
         Words<R> d = row_shorts<R>(block, 80, row), m = row_shorts<R>(block, 82, row);
-        Words<R> packed = row_words<R>(block, 4 * (group / 2), row);
+        Words<R> packed = row_words<R>(block, 4 * (run / 2), row);
         UNROLL for (int h = 0; h < 2; h++) {
             UNROLL for (int r = 0; r < R; r++) {
-                u32 both = packed.at[r] >> (16 * (group % 2) + 8 * h);
+                u32 both = packed.at[r] >> (16 * (run % 2) + 8 * h);
                 set_half(h, r, f16_to_float(d.at[r]) * float(both & 15),
                          -f16_to_float(m.at[r]) * float(both >> 4 & 15));
             }
         }
     }
 
-    FN void q3k_scales(u32 group) {
+    FN void q3k_scales(u32 run) {
         Words<R> d = row_shorts<R>(block, 108, row);
-        Words<R> low = row_words<R>(block, 96 + 4 * (group / 2 % 2), row);
+        Words<R> low = row_words<R>(block, 96 + 4 * (run / 2 % 2), row);
         Words<R> high = row_words<R>(block, 104, row);
         UNROLL for (int h = 0; h < 2; h++) {
-            u32 byte = 16 * (group % 2) + 8 * h;
+            u32 byte = 16 * (run % 2) + 8 * h;
             UNROLL for (int r = 0; r < R; r++) {
-                u32 six = (low.at[r] >> (byte + 4 * (group / 4)) & 15) |
-                          (high.at[r] >> (byte + 2 * (group / 2)) & 3) << 4;
+                u32 six = (low.at[r] >> (byte + 4 * (run / 4)) & 15) |
+                          (high.at[r] >> (byte + 2 * (run / 2)) & 3) << 4;
                 float scale = f16_to_float(d.at[r]) * float(i32(six) - 32);
                 set_half(h, r, scale, -4.0f * scale);
             }
         }
     }
 
-    // Q4_K's and Q5_K's 6-bit scales and minima. The last four groups keep their low bits in the
+    // Q4_K's and Q5_K's 6-bit scales and minima. The last four runs keep their low bits in the
     // third word, and their top bits above those of the first four.
-    FN void q4k_scales(u32 group) {
+    FN void q4k_scales(u32 run) {
         Words<R> d = row_shorts<R>(block, 0, row), m = row_shorts<R>(block, 2, row);
         Words<R> scales = row_words<R>(block, 4, row), minima = row_words<R>(block, 8, row);
         Words<R> low = row_words<R>(block, 12, row);
-        u32 byte = 8 * (group % 4);
+        u32 byte = 8 * (run % 4);
         UNROLL for (int r = 0; r < R; r++) {
             u32 a = scales.at[r] >> byte, b = minima.at[r] >> byte, c = low.at[r] >> byte;
-            u32 scale = group < 4 ? a & 63 : (c & 15) | (a >> 2 & 48);
-            u32 minimum = group < 4 ? b & 63 : (c >> 4 & 15) | (b >> 2 & 48);
+            u32 scale = run < 4 ? a & 63 : (c & 15) | (a >> 2 & 48);
+            u32 minimum = run < 4 ? b & 63 : (c >> 4 & 15) | (b >> 2 & 48);
             set_both(r, f16_to_float(d.at[r]) * float(scale), -f16_to_float(m.at[r]) * float(minimum));
         }
     }
 
-    FN void q6k_scales(u32 group) {
+    FN void q6k_scales(u32 run) {
         Words<R> d = row_shorts<R>(block, 208, row);
-        Words<R> packed = row_words<R>(block, 192 + 4 * (group / 2), row);
+        Words<R> packed = row_words<R>(block, 192 + 4 * (run / 2), row);
         UNROLL for (int h = 0; h < 2; h++) {
             UNROLL for (int r = 0; r < R; r++) {
-                float scale = f16_to_float(d.at[r]) * code_value(packed.at[r] >> (16 * (group % 2)), h);
+                float scale = f16_to_float(d.at[r]) * code_value(packed.at[r] >> (16 * (run % 2)), h);
                 set_half(h, r, scale, -32.0f * scale);
             }
         }
     }
 
-    FN void iq4xs_scales(u32 group) {
+    FN void iq4xs_scales(u32 run) {
         Words<R> d = row_shorts<R>(block, 0, row), high = row_shorts<R>(block, 2, row);
         Words<R> low = row_words<R>(block, 4, row);
         UNROLL for (int r = 0; r < R; r++) {
-            u32 six = (low.at[r] >> (4 * group) & 15) | (high.at[r] >> (2 * group) & 3) << 4;
+            u32 six = (low.at[r] >> (4 * run) & 15) | (high.at[r] >> (2 * run) & 3) << 4;
             set_both(r, f16_to_float(d.at[r]) * float(i32(six) - 32), 0.0f);
         }
     }
@@ -222,12 +222,12 @@ template <int R, int W> struct Decoder {
     }
 };
 
-// Words `word..word + W` of each half of group `index`, for rows `row..row + R` of `panel`.
+// Words `word..word + W` of each half of run `index`, for rows `row..row + R` of `panel`.
 // `R` is 2 or 4 and divides `row`. `block_bytes` is the size of one row's block.
 template <int R, int W>
-FN Group<R, W> decode(u32 format, u32 block_bytes, const DEVICE u8* panel, u32 index, u32 row,
+FN Run<R, W> decode(u32 format, u32 block_bytes, const DEVICE u8* panel, u32 index, u32 row,
                       u32 word) {
-    u32 group = index % 8;
+    u32 run = index % 8;
     Decoder<R, W> d;
     d.block = panel + u64(has_long_blocks(format) ? index / 8 : index) * (PANEL_ROWS * block_bytes);
     d.row = row;
@@ -256,35 +256,35 @@ FN Group<R, W> decode(u32 format, u32 block_bytes, const DEVICE u8* panel, u32 i
             d.scale_and_offset();
             break;
         case Q2K:
-            d.template plane<2, 0>(16 + 32 * (group / 4), 2 * (group % 4));
-            d.q2k_scales(group);
+            d.template plane<2, 0>(16 + 32 * (run / 4), 2 * (run % 4));
+            d.q2k_scales(run);
             break;
         case Q3K:
-            d.template plane<2, 0>(32 + 32 * (group / 4), 2 * (group % 4));
-            d.template plane<1, 2>(0, group);
-            d.q3k_scales(group);
+            d.template plane<2, 0>(32 + 32 * (run / 4), 2 * (run % 4));
+            d.template plane<1, 2>(0, run);
+            d.q3k_scales(run);
             break;
         case Q4K:
-            d.template plane<4, 0>(16 + 32 * (group / 2), 4 * (group % 2));
-            d.q4k_scales(group);
+            d.template plane<4, 0>(16 + 32 * (run / 2), 4 * (run % 2));
+            d.q4k_scales(run);
             break;
         case Q5K:
-            d.template plane<4, 0>(48 + 32 * (group / 2), 4 * (group % 2));
-            d.template plane<1, 4>(16, group);
-            d.q4k_scales(group);
+            d.template plane<4, 0>(48 + 32 * (run / 2), 4 * (run % 2));
+            d.template plane<1, 4>(16, run);
+            d.q4k_scales(run);
             break;
         case Q6K:
-            d.template plane<4, 0>(64 * (group / 4) + 32 * (group % 2), 4 * (group / 2 % 2));
-            d.template plane<2, 4>(128 + 32 * (group / 4), 2 * (group % 4));
-            d.q6k_scales(group);
+            d.template plane<4, 0>(64 * (run / 4) + 32 * (run % 2), 4 * (run / 2 % 2));
+            d.template plane<2, 4>(128 + 32 * (run / 4), 2 * (run % 4));
+            d.q6k_scales(run);
             break;
         case IQ4NL:
             d.grid_nibbles(2, false);
             d.centred_scale(0.0f);
             break;
         case IQ4XS:
-            d.grid_nibbles(8 + 16 * group, false);
-            d.iq4xs_scales(group);
+            d.grid_nibbles(8 + 16 * run, false);
+            d.iq4xs_scales(run);
             break;
         default:
             d.grid_nibbles(1, true);

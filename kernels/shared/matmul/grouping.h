@@ -2,7 +2,7 @@
 
 // Grid: a block for each expert, and one more for the pairs whose id is out of range.
 struct GroupArgs {
-    Picks picks;
+    DeviceRoute route;
     u32 pairs, height, tiles;
     u32 even;  // an expert's tiles are of like size, in runs of 16, and not full but for the last
 };
@@ -11,8 +11,8 @@ struct GroupArgs {
 FN Words<4> four_experts(CONSTANT GroupArgs& args, const DEVICE u8* ids, u32 first) {
     Words<4> experts;
     UNROLL for (u32 i = 0; i < 4; i++) {
-        const u32 pair = first + i, slots = args.picks.slots;
-        experts.at[i] = pair < args.pairs ? picked_expert(args.picks, ids, pair / slots, pair % slots) : ~0u;
+        const u32 pair = first + i, slots = args.route.slots;
+        experts.at[i] = pair < args.pairs ? pair_expert(args.route, ids, pair / slots, pair % slots) : ~0u;
     }
     return experts;
 }
@@ -33,10 +33,10 @@ template <bool LIST> FN void take_four(Words<4> experts, u32 first, u32 expert, 
 
 template <bool LIST> FN Census take_census(CONSTANT GroupArgs& args, Thread t, const DEVICE u8* ids, DEVICE u32* order) {
     enum : u32 { IN_FLIGHT = 8 };
-    CONSTANT DeviceRows& rows = args.picks.ids;
-    const u64 start = row_start(rows, args.picks.first_token);
+    CONSTANT DeviceRows& rows = args.route.ids;
+    const u64 start = row_start(rows, args.route.first_token);
     // The router's ids lie like this.
-    const bool flat = rows.dtype == DTYPE_U32 && rows.step == 1 && rows.axes == 1 && rows.strides[0] == args.picks.slots && start % 4 == 0;
+    const bool flat = rows.dtype == DTYPE_U32 && rows.step == 1 && rows.axes == 1 && rows.strides[0] == args.route.slots && start % 4 == 0;
     const u32 stride = 4 * t.threads, whole = flat ? args.pairs / 4 * 4 : 0;
     Census census = {0, 0};
     u32 first = 4 * t.index;
@@ -47,7 +47,7 @@ template <bool LIST> FN Census take_census(CONSTANT GroupArgs& args, Thread t, c
         }
         UNROLL for (u32 v = 0; v < IN_FLIGHT; v++) {
             if (first >= whole) break;
-            UNROLL for (u32 i = 0; i < 4; i++) loaded[v].at[i] = local_expert(args.picks, loaded[v].at[i]);
+            UNROLL for (u32 i = 0; i < 4; i++) loaded[v].at[i] = local_expert(args.route, loaded[v].at[i]);
             take_four<LIST>(loaded[v], first, t.block_x, census, order);
             first += stride;
         }

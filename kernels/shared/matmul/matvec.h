@@ -1,7 +1,7 @@
 // Products for a few tokens. Blocks read ids directly.
 //
-// A team of `TEAM` lanes covers a block's `4 * TEAM` rows, and takes one piece of the input at a
-// time. Teams of one are for calls with only dense weights, whose adjacent lanes read adjacent bytes.
+// Each `LANES` lanes cover a block's `4 * LANES` rows, and take one piece of the input at a
+// time. Single lanes are for calls with only dense weights, whose adjacent lanes read adjacent bytes.
 
 // What a kernel does with quantised weights: it has none, it multiplies them in floats, or in integers.
 enum : u32 { ONLY_DENSE, IN_FLOATS, IN_INTEGERS };
@@ -21,21 +21,21 @@ FN Floats<4> multiply_piece(CONSTANT DeviceMatrices& m, MatrixData data, u32 exp
 }
 
 // Leaves each warp's sums for the block's rows in shared memory, behind a barrier.
-template <int TEAM> FN void share_sums(Thread t, Floats<4> sums) {
+template <int LANES> FN void share_sums(Thread t, Floats<4> sums) {
     Words<4> words;
     UNROLL for (int r = 0; r < 4; r++) {
-        UNROLL for (u32 mask = TEAM; mask < WARP; mask *= 2) sums.at[r] += shuffle_xor(sums.at[r], mask);
+        UNROLL for (u32 mask = LANES; mask < WARP; mask *= 2) sums.at[r] += shuffle_xor(sums.at[r], mask);
         words.at[r] = float_to_bits(sums.at[r]);
     }
-    if (t.lane < TEAM) ((SHARED Words<4>*)t.shared)[TEAM * t.warp + t.lane] = words;
+    if (t.lane < LANES) ((SHARED Words<4>*)t.shared)[LANES * t.warp + t.lane] = words;
     block_barrier();
 }
 
 // The sum for the block's row `row` over a range of warps.
-template <int TEAM> FN float gather_sum(Thread t, u32 row, u32 first_warp, u32 warps) {
+template <int LANES> FN float gather_sum(Thread t, u32 row, u32 first_warp, u32 warps) {
     float sum = 0.0f;
     UNROLL for (u32 warp = 0; warp < MOST_WARPS; warp++) {
-        if (warp < warps) sum += ((SHARED float*)t.shared)[4 * TEAM * (first_warp + warp) + row];
+        if (warp < warps) sum += ((SHARED float*)t.shared)[4 * LANES * (first_warp + warp) + row];
     }
     return sum;
 }
@@ -43,41 +43,41 @@ template <int TEAM> FN float gather_sum(Thread t, u32 row, u32 first_warp, u32 w
 // Grid: x runs over the row blocks of each slot, then of the shared expert; y over tokens.
 struct MatvecArgs {
     Pass passes[2];  // routed, shared
-    Picks picks;     // with weights only if they multiply the input
+    DeviceRoute route;     // with weights only if they multiply the input
     Inputs xs;
     u32 rounds_input[2];
     u32 rounds_output[2];  // a pair's results are `Rounded`, from where its floats would start
 };
 
 // A few rows of one pair. In a gated pass, half of the warps take gate and half take up.
-template <u32 KIND, int TEAM>
+template <u32 KIND, int LANES>
 FN void matvec(CONSTANT MatvecArgs& args, Thread t, u32 set, const DEVICE u8* xs, const DEVICE u8* ids,
                const DEVICE u8* weights, MatrixData first, MatrixData second, DEVICE u8* out) {
-    enum : u32 { ROWS = 4 * TEAM };
+    enum : u32 { ROWS = 4 * LANES };
     CONSTANT Pass& pass = args.passes[set];
     const bool shared = set == 1;
-    const u32 block = shared ? t.block_x - args.picks.slots * args.passes[0].row_blocks : t.block_x;
+    const u32 block = shared ? t.block_x - args.route.slots * args.passes[0].row_blocks : t.block_x;
     const u32 token = t.block_y, slot = block / pass.row_blocks, top = block % pass.row_blocks * ROWS;
     Words<2> id = {{0, 0}};
-    if (!shared) id = fetch_id(args.picks, ids, token, slot);
+    if (!shared) id = fetch_id(args.route, ids, token, slot);
     const Vector x = {xs, input_start(args.xs, token, slot), args.xs.rows.step, args.xs.rows.dtype};
 #ifdef DIALECT_CUDA
     if (KIND == IN_INTEGERS && args.rounds_input[set]) round_input(t, x, pass.parts[0].k, (Rounded*)(t.shared + SUMS_BYTES));
 #endif
     if (KIND == IN_INTEGERS) block_barrier();
-    const u32 expert = shared ? 0 : fetched_expert(args.picks, id);
+    const u32 expert = shared ? 0 : fetched_expert(args.route, id);
 
-    const bool valid = shared || expert < args.picks.experts, fused = pass.gating == GATE_FUSED;
+    const bool valid = shared || expert < args.route.experts, fused = pass.gating == GATE_FUSED;
     const u32 warps = fused ? t.warps / 2 : t.warps, part = t.warp < warps ? 0 : 1;
     CONSTANT DeviceMatrices& m = pass.parts[part];
     const MatrixData data = either(part == 1, first, second);
-    const u32 pieces = valid ? count_pieces(m) : 0, row = top + 4 * (t.lane % TEAM);
+    const u32 pieces = valid ? count_pieces(m) : 0, row = top + 4 * (t.lane % LANES);
     Floats<4> sums = {};
-    NO_UNROLL for (u32 piece = (t.index - part * warps * WARP) / TEAM; piece < pieces; piece += warps * (WARP / TEAM)) {
+    NO_UNROLL for (u32 piece = (t.index - part * warps * WARP) / LANES; piece < pieces; piece += warps * (WARP / LANES)) {
         const Floats<4> products = multiply_piece<KIND>(m, data, expert, row, x, t.shared + SUMS_BYTES, piece);
         UNROLL for (int r = 0; r < 4; r++) sums.at[r] += products.at[r];
     }
-    share_sums<TEAM>(t, sums);
+    share_sums<LANES>(t, sums);
     if (t.warp > 0) return;
 
     // The first lanes finish gate, and the next ones up.
@@ -85,26 +85,26 @@ FN void matvec(CONSTANT MatvecArgs& args, Thread t, u32 set, const DEVICE u8* xs
     float value = 0.0f;
     if (valid) {
         const MatrixData finished = either(side == 1, first, second);
-        const float weight = shared ? 1.0f : picked_weight(args.picks, weights, token, slot);
-        value = gather_sum<TEAM>(t, own, side * warps, warps) * weight * scale_of(pass.parts[side], finished, expert) +
+        const float weight = shared ? 1.0f : pair_weight(args.route, weights, token, slot);
+        value = gather_sum<LANES>(t, own, side * warps, warps) * weight * scale_of(pass.parts[side], finished, expert) +
                 bias_of(pass.parts[side], finished, expert, top + own);
         value = activate(pass, value, shuffle_xor(value, ROWS));
     }
-    const u64 pair = shared ? token : u64(token) * args.picks.slots + slot, start = pass.out_offset + pair * pass.out_stride;
+    const u64 pair = shared ? token : u64(token) * args.route.slots + slot, start = pass.out_offset + pair * pass.out_stride;
 #ifdef DIALECT_CUDA
     if (ROWS == 16 && args.rounds_output[set]) return round_results(value, t.lane, top / 16, (Rounded*)(out + 4 * start));
 #endif
     if (t.lane < ROWS && top + own < pass.parts[0].n) store_float(out, pass.out_dtype, start + top + own, value);
 }
 
-#define MATVEC(name, KIND, TEAM, blocks)                                                        \
+#define MATVEC(name, KIND, LANES, blocks)                                                        \
     KERNEL(name, 256, blocks, MatvecArgs, IN(1, u8, xs), IN(2, u8, ids), IN(3, u8, weights),    \
            MATRIX_BUFFERS(4, 5, 6, first), MATRIX_BUFFERS(7, 8, 9, second),                     \
            MATRIX_BUFFERS(10, 11, 12, shared_first), MATRIX_BUFFERS(13, 14, 15, shared_second), \
            OUT(16, u8, out)) {                                                                  \
         const Thread t = THIS_THREAD;                                                           \
-        const bool shared = t.block_x >= args.picks.slots * args.passes[0].row_blocks;          \
-        matvec<KIND, TEAM>(args, t, shared ? 1 : 0, xs, ids, weights,                           \
+        const bool shared = t.block_x >= args.route.slots * args.passes[0].row_blocks;          \
+        matvec<KIND, LANES>(args, t, shared ? 1 : 0, xs, ids, weights,                           \
                            either(shared, MATRIX_DATA(first), MATRIX_DATA(shared_first)),       \
                            either(shared, MATRIX_DATA(second), MATRIX_DATA(shared_second)), out); \
     }
@@ -112,31 +112,31 @@ FN void matvec(CONSTANT MatvecArgs& args, Thread t, u32 set, const DEVICE u8* xs
 // Grid: x runs over row blocks, y over tokens.
 struct MatvecSumArgs {
     DeviceMatrices downs[2];  // routed, shared
-    Picks picks;              // with weights only if they multiply the output
+    DeviceRoute route;              // with weights only if they multiply the output
     DeviceRows logits;
     u64 hidden_offsets[2], hidden_strides[2];
     u32 sets, out_dtype;
 };
 
 // A few rows of one token's output: the down projections of all its slots, weighed and summed.
-// Teams share out the pieces of every slot, so that short rows still keep the block busy.
-template <u32 KIND, int TEAM>
+// The lanes share out the pieces of every slot, so that short rows still keep the block busy.
+template <u32 KIND, int LANES>
 FN void matvec_sum(CONSTANT MatvecSumArgs& args, Thread t, const DEVICE u8* hidden, const DEVICE u8* ids,
                    const DEVICE u8* weights, const DEVICE u8* logits, MatrixData routed, MatrixData shared,
                    DEVICE u8* out) {
-    const u32 token = t.block_y, top = t.block_x * 4 * TEAM, row = top + 4 * (t.lane % TEAM);
+    const u32 token = t.block_y, top = t.block_x * 4 * LANES, row = top + 4 * (t.lane % LANES);
     Floats<4> sums = {};
     NO_UNROLL for (u32 set = 0; set < args.sets; set++) {
         CONSTANT DeviceMatrices& m = args.downs[set];
         const MatrixData data = either(set == 1, routed, shared);
         // A slot's first piece adds its bias, so it has one even if k is 0.
-        const u32 slots = set == 1 ? 1 : args.picks.slots, pieces = greater(count_pieces(m), 1u);
-        NO_UNROLL for (u32 index = t.index / TEAM; index < slots * pieces; index += t.threads / TEAM) {
+        const u32 slots = set == 1 ? 1 : args.route.slots, pieces = greater(count_pieces(m), 1u);
+        NO_UNROLL for (u32 index = t.index / LANES; index < slots * pieces; index += t.threads / LANES) {
             const u32 slot = index / pieces, piece = index % pieces;
-            const float weight = set == 1 ? sigmoid_of_logit(args.logits, logits, args.picks.first_token + token)
-                                          : picked_weight(args.picks, weights, token, slot);
-            const u32 expert = set == 1 ? 0 : picked_expert(args.picks, ids, token, slot);
-            if (set == 0 && expert == args.picks.experts) continue;
+            const float weight = set == 1 ? sigmoid_of_logit(args.logits, logits, args.route.first_token + token)
+                                          : pair_weight(args.route, weights, token, slot);
+            const u32 expert = set == 1 ? 0 : pair_expert(args.route, ids, token, slot);
+            if (set == 0 && expert == args.route.experts) continue;
             if (m.bias_dtype != DTYPE_NONE && piece == 0) {
                 UNROLL for (int r = 0; r < 4; r++) sums.at[r] += weight * bias_of(m, data, expert, row + r);
             }
@@ -148,18 +148,18 @@ FN void matvec_sum(CONSTANT MatvecSumArgs& args, Thread t, const DEVICE u8* hidd
             UNROLL for (int r = 0; r < 4; r++) sums.at[r] += factor * products.at[r];
         }
     }
-    share_sums<TEAM>(t, sums);
+    share_sums<LANES>(t, sums);
     const u32 n = args.downs[0].n;
-    if (t.index < 4 * TEAM && top + t.index < n) {
-        store_float(out, args.out_dtype, u64(token) * n + top + t.index, gather_sum<TEAM>(t, t.index, 0, t.warps));
+    if (t.index < 4 * LANES && top + t.index < n) {
+        store_float(out, args.out_dtype, u64(token) * n + top + t.index, gather_sum<LANES>(t, t.index, 0, t.warps));
     }
 }
 
-#define MATVEC_SUM(name, KIND, TEAM, blocks)                                                         \
+#define MATVEC_SUM(name, KIND, LANES, blocks)                                                         \
     KERNEL(name, 256, blocks, MatvecSumArgs, IN(1, u8, hidden), IN(2, u8, ids), IN(3, u8, weights),  \
            IN(4, u8, logits), MATRIX_BUFFERS(5, 6, 7, routed), MATRIX_BUFFERS(8, 9, 10, shared),     \
            OUT(11, u8, out)) {                                                                       \
-        matvec_sum<KIND, TEAM>(args, THIS_THREAD, hidden, ids, weights, logits, MATRIX_DATA(routed), \
+        matvec_sum<KIND, LANES>(args, THIS_THREAD, hidden, ids, weights, logits, MATRIX_DATA(routed), \
                                MATRIX_DATA(shared), out);                                            \
     }
 

@@ -49,41 +49,41 @@ FN float bias_of(CONSTANT DeviceMatrices& m, MatrixData data, u32 expert, u32 ro
 }
 
 // Which expert each pair goes to, and with what weight.
-struct Picks {
+struct DeviceRoute {
     DeviceRows ids, weights;
     u64 first_token;
     u32 slots, first_id, experts, unused;
 };
 
-// `picks.experts` for an id that is out of range.
-FN u32 local_expert(CONSTANT Picks& picks, i64 id) { return u32(lesser(u64(id) - picks.first_id, u64(picks.experts))); }
+// `route.experts` for an id that is out of range.
+FN u32 local_expert(CONSTANT DeviceRoute& route, i64 id) { return u32(lesser(u64(id) - route.first_id, u64(route.experts))); }
 
 // The words of one slot's id. Nothing here waits for them, so other loads can follow at once.
-FN Words<2> fetch_id(CONSTANT Picks& picks, const DEVICE u8* ids, u32 token, u32 slot) {
+FN Words<2> fetch_id(CONSTANT DeviceRoute& route, const DEVICE u8* ids, u32 token, u32 slot) {
     Words<2> id = {{0, 0}};
-    if (picks.ids.dtype == DTYPE_NONE) return id;
-    const u64 index = row_start(picks.ids, picks.first_token + token) + slot * picks.ids.step;
-    const DEVICE u32* words = (const DEVICE u32*)ids + (picks.ids.dtype == DTYPE_I64 ? 2 * index : index);
+    if (route.ids.dtype == DTYPE_NONE) return id;
+    const u64 index = row_start(route.ids, route.first_token + token) + slot * route.ids.step;
+    const DEVICE u32* words = (const DEVICE u32*)ids + (route.ids.dtype == DTYPE_I64 ? 2 * index : index);
     id.at[0] = words[0];
-    if (picks.ids.dtype == DTYPE_I64) id.at[1] = words[1];
+    if (route.ids.dtype == DTYPE_I64) id.at[1] = words[1];
     return id;
 }
 
 // `local_expert` for those words; 0 if there are no ids.
-FN u32 fetched_expert(CONSTANT Picks& picks, Words<2> id) {
-    if (picks.ids.dtype == DTYPE_NONE) return 0;
-    return local_expert(picks, picks.ids.dtype == DTYPE_I32 ? i64(i32(id.at[0])) : i64(u64(id.at[1]) << 32 | id.at[0]));
+FN u32 fetched_expert(CONSTANT DeviceRoute& route, Words<2> id) {
+    if (route.ids.dtype == DTYPE_NONE) return 0;
+    return local_expert(route, route.ids.dtype == DTYPE_I32 ? i64(i32(id.at[0])) : i64(u64(id.at[1]) << 32 | id.at[0]));
 }
 
-FN u32 picked_expert(CONSTANT Picks& picks, const DEVICE u8* ids, u32 token, u32 slot) {
-    return fetched_expert(picks, fetch_id(picks, ids, token, slot));
+FN u32 pair_expert(CONSTANT DeviceRoute& route, const DEVICE u8* ids, u32 token, u32 slot) {
+    return fetched_expert(route, fetch_id(route, ids, token, slot));
 }
 
 // 1 if there are no weights.
-FN float picked_weight(CONSTANT Picks& picks, const DEVICE u8* weights, u32 token, u32 slot) {
-    if (picks.weights.dtype == DTYPE_NONE) return 1.0f;
-    const u64 start = row_start(picks.weights, picks.first_token + token);
-    return load_float(weights, picks.weights.dtype, start + slot * picks.weights.step);
+FN float pair_weight(CONSTANT DeviceRoute& route, const DEVICE u8* weights, u32 token, u32 slot) {
+    if (route.weights.dtype == DTYPE_NONE) return 1.0f;
+    const u64 start = row_start(route.weights, route.first_token + token);
+    return load_float(weights, route.weights.dtype, start + slot * route.weights.step);
 }
 
 // The shared expert's weight.
@@ -148,14 +148,14 @@ struct Pass {
     DeviceMatrices parts[2];
     u64 out_offset, out_stride;
     u32 out_dtype, gating;
-    DeviceCurve curve;
+    DeviceActivation activation;
     u32 row_blocks;  // blocks that cover the rows of one matrix
 };
 
-FN float apply_curve(CONSTANT Pass& pass, float gate, float up) {
-    return on_curve(pass.curve, gate, up, pass.gating != UNGATED);
+FN float apply_activation(CONSTANT Pass& pass, float gate, float up) {
+    return activation_value(pass.activation, gate, up, pass.gating != UNGATED);
 }
 
 FN float activate(CONSTANT Pass& pass, float gate, float up) {
-    return pass.curve.shape == NO_ACTIVATION ? gate : apply_curve(pass, gate, up);
+    return pass.activation.shape == NO_ACTIVATION ? gate : apply_activation(pass, gate, up);
 }

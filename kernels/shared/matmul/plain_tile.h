@@ -3,10 +3,10 @@
 FN void multiply_plain(CONSTANT TileArgs& args, Thread t, Tile tile, const DEVICE u8* xs) {
     const u32 row = 4 * (t.index % 16), pair = 4 * (t.index / 16);
     float sums[4][4] = {};
-    for (u32 column = 0; column < args.pass.parts[0].k; column += GROUP_LEN) {
+    for (u32 column = 0; column < args.pass.parts[0].k; column += RUN_LEN) {
         stage_floats(args, t, tile, xs, column);
         block_barrier();
-        for (u32 base = 0; base < GROUP_LEN && pair < tile.count; base += 4) {
+        for (u32 base = 0; base < RUN_LEN && pair < tile.count; base += 4) {
             Words<4> weights[4], inputs[4];
             UNROLL for (int i = 0; i < 4; i++) {
                 weights[i] = *(SHARED Words<4>*)(staged_weights(tile) + (base + i) * WEIGHTS_STRIDE + row);

@@ -2,7 +2,7 @@
 
 // Grid: x runs over tokens, y over runs of four columns a thread.
 struct SumArgs {
-    Picks picks;  // with weights only if they multiply the output
+    DeviceRoute route;  // with weights only if they multiply the output
     DeviceRows logits;
     u64 shared_offset, stride;  // in `products`, multiples of 4
     u32 has_shared, width, out_dtype, unused;
@@ -10,10 +10,10 @@ struct SumArgs {
 
 // What slot `slot` is multiplied by. The shared expert comes after the token's own slots.
 FN float slot_weight(CONSTANT SumArgs& args, const DEVICE u8* ids, const DEVICE u8* weights, const DEVICE u8* logits, u32 token, u32 slot) {
-    if (slot >= args.picks.slots) return sigmoid_of_logit(args.logits, logits, args.picks.first_token + token);
-    const float weight = picked_weight(args.picks, weights, token, slot);
+    if (slot >= args.route.slots) return sigmoid_of_logit(args.logits, logits, args.route.first_token + token);
+    const float weight = pair_weight(args.route, weights, token, slot);
     // The products of an id that is out of range are zeros, and must stay so.
-    return picked_expert(args.picks, ids, token, slot) < args.picks.experts ? weight : 0.0f;
+    return pair_expert(args.route, ids, token, slot) < args.route.experts ? weight : 0.0f;
 }
 
 // Sums each token's weighed products in slot order, then the shared expert's. Each lane looks up
@@ -22,7 +22,7 @@ KERNEL(sum_slots, 256, 4, SumArgs, IN(1, u32, products), IN(2, u8, ids), IN(3, u
        OUT(5, u8, out)) {
     enum : u32 { IN_FLIGHT = 4 };
     const Thread t = THIS_THREAD;
-    const u32 token = t.block_x, column = 4 * (t.block_y * t.threads + t.index), slots = args.picks.slots;
+    const u32 token = t.block_x, column = 4 * (t.block_y * t.threads + t.index), slots = args.route.slots;
     const u32 all = slots + args.has_shared, count = column < args.width ? args.width - column : 0;
     Floats<4> sums = {};
     float own_weight = 0.0f;
@@ -42,5 +42,5 @@ KERNEL(sum_slots, 256, 4, SumArgs, IN(1, u32, products), IN(2, u8, ids), IN(3, u
             UNROLL for (int i = 0; i < 4; i++) sums.at[i] = fma32(weight, bits_to_float(loaded[v].at[i]), sums.at[i]);
         }
     }
-    store_adjacent(out, args.out_dtype, (args.picks.first_token + token) * args.width + column, sums, count);
+    store_adjacent(out, args.out_dtype, (args.route.first_token + token) * args.width + column, sums, count);
 }

@@ -5,7 +5,7 @@
 // Grid: the row blocks of each tile in turn, so that blocks that run together share their input.
 struct TileArgs {
     Pass pass;
-    Picks picks;  // with weights only if they multiply the input; with no ids, tiles are runs of tokens
+    DeviceRoute route;  // with weights only if they multiply the input; with no ids, tiles are runs of tokens
     Inputs xs;
     u64 factor_offset;  // if `has_factors`: the first of the floats in `xs` that scale its rows
     u32 pairs, height, tiles, has_factors;
@@ -26,16 +26,16 @@ struct Tile {
 
 // The expert, the first place and the pairs of tile `index`.
 FN Words<4> tile_entry(CONSTANT TileArgs& args, const DEVICE u32* groups, u32 index) {
-    if (args.picks.ids.dtype != DTYPE_NONE) return ((const DEVICE Words<4>*)groups)[index];
+    if (args.route.ids.dtype != DTYPE_NONE) return ((const DEVICE Words<4>*)groups)[index];
     const Words<4> run = {{0, index * args.height, lesser(args.pairs - index * args.height, args.height), 0}};
     return run;
 }
 
 // The pair at `place` in the order of the experts.
 FN TilePair tile_pair(CONSTANT TileArgs& args, const DEVICE u32* groups, const DEVICE u8* xs, const DEVICE u8* weights, u32 place) {
-    const u32 pair = args.picks.ids.dtype != DTYPE_NONE ? groups[4 * u64(args.tiles) + place] : place;
-    const u32 token = pair / args.picks.slots, slot = pair % args.picks.slots;
-    float factor = picked_weight(args.picks, weights, token, slot);
+    const u32 pair = args.route.ids.dtype != DTYPE_NONE ? groups[4 * u64(args.tiles) + place] : place;
+    const u32 token = pair / args.route.slots, slot = pair % args.route.slots;
+    float factor = pair_weight(args.route, weights, token, slot);
     if (args.has_factors) {
         const u32 per_token = u32(args.xs.per_token);
         factor *= ((const DEVICE float*)xs)[args.factor_offset + token * per_token + slot % per_token];
@@ -60,7 +60,7 @@ FN bool open_tile(CONSTANT TileArgs& args, Thread t, const DEVICE u32* groups, c
 
     if (t.index < args.height) tile.pairs[t.index] = tile_pair(args, groups, xs, weights, entry.at[1] + lesser(t.index, tile.count - 1));
     block_barrier();
-    if (tile.expert < args.picks.experts) return true;
+    if (tile.expert < args.route.experts) return true;
 
     for (u32 i = t.index; i < tile.count * rows; i += t.threads) {
         const u32 row = tile.top + i % rows;

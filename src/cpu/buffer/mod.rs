@@ -1,11 +1,11 @@
 //! The memory of a call's tensors: those that it reads, and the new ones that it fills.
 
-mod run;
+mod strided;
 
 use candle_core::{CpuStorage, DType, Result, bail};
 
 use crate::memory;
-pub(super) use run::{Run, row_of};
+pub(super) use strided::{Strided, row_of};
 
 /// Evaluates `$body` with the vector inside a storage of any type that an op takes.
 macro_rules! with_vec {

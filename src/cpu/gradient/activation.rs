@@ -1,6 +1,6 @@
 //! An expert's activation as a step of its own, forward and backward.
 
-use super::{BLANK, PIECE, for_rows, read, runs};
+use super::{BLANK, PIECE, for_rows, read, spans};
 use crate::cpu::activation::{activate, derivatives};
 use crate::cpu::buffer::{Buffer, row_of};
 use crate::cpu::simd::{LANES, Simd};
@@ -21,15 +21,15 @@ pub(super) unsafe fn run<S: Simd>(
             #[inline(always)]
             || {
                 let [mut gates, mut ups, mut grads] = [BLANK; 3];
-                let (is_gated, curve) = (spec.gate.is_some(), spec.activation.curve());
+                let (is_gated, params) = (spec.gate.is_some(), spec.activation.params());
                 for pair in pairs {
                     let row = |rows| row_of(buffers, rows, pair);
-                    let (out, mut dot) = (out.run(pair * spec.out_width(), 1), s.splat(0.0));
+                    let (out, mut dot) = (out.strided(pair * spec.out_width(), 1), s.splat(0.0));
                     // SAFETY: each operand has a row for the pair, and this job alone its outputs.
                     unsafe {
                         let weight =
                             spec.weights.as_ref().map_or(1.0, |rows| row(rows).get(0)) as f32;
-                        for (first, len) in runs(spec.width, PIECE) {
+                        for (first, len) in spans(spec.width, PIECE) {
                             read(
                                 s,
                                 row(spec.gate.as_ref().unwrap_or(&spec.up)),
@@ -50,7 +50,7 @@ pub(super) unsafe fn run<S: Simd>(
                                 }
                                 let (grad, [value, by_gate, by_up]) = (
                                     s.load(&grads[at]),
-                                    derivatives(s, (spec.activation, curve), gate, up),
+                                    derivatives(s, (spec.activation, params), gate, up),
                                 );
                                 dot = s.mul_add(grad, value, dot);
                                 s.store(&mut gates[at], s.mul(grad, by_gate));
@@ -62,7 +62,7 @@ pub(super) unsafe fn run<S: Simd>(
                             }
                         }
                         if let Some(of_weights) = of_weights {
-                            of_weights.run(pair, 1).set(0, s.reduce_sum(dot));
+                            of_weights.strided(pair, 1).set(0, s.reduce_sum(dot));
                         }
                     }
                 }

@@ -5,7 +5,7 @@
 //! stays in L2 and streams past the left rows, which stay in L1.
 
 use super::{BLANK, PIECE, Piece, read};
-use crate::cpu::buffer::Run;
+use crate::cpu::buffer::Strided;
 use crate::cpu::simd::{LANES, Lanes, Simd, floats_mut};
 
 /// The most rows and columns of a block: 256 KiB.
@@ -26,13 +26,13 @@ const fn strip_vectors<S: Simd>() -> usize {
     if S::PART_LANES == LANES { 2 } else { 1 }
 }
 
-pub(super) struct Block {
+pub(super) struct PackedBlock {
     vectors: Vec<Lanes>,
     /// Vectors from one strip to the next: odd, so that a row's parts do not share a set of L1.
     stride: usize,
 }
 
-impl Block {
+impl PackedBlock {
     /// Room for `depth` rows of `width` columns.
     pub fn new<S: Simd>(depth: usize, width: usize) -> Self {
         let stride = (depth.next_multiple_of(LANES) * strip_vectors::<S>()) | 1;
@@ -53,7 +53,7 @@ impl Block {
         &mut self,
         s: S,
         row: usize,
-        (source, width): (Run, usize),
+        (source, width): (Strided, usize),
         spare: &mut Piece,
     ) {
         // SAFETY: the caller's promise.

@@ -6,10 +6,10 @@
 
 use candle_core::Result;
 
-use super::block::{BLANK_TILE, Block, DEPTH, HEIGHT, ROWS_AHEAD, Tile, WIDTH};
-use super::{BLANK, Piece, for_rows, picks, read, row_for, runs};
-use crate::cpu::buffer::{Buffer, Run};
-use crate::cpu::grouping::Pick;
+use super::block::{BLANK_TILE, DEPTH, HEIGHT, PackedBlock, ROWS_AHEAD, Tile, WIDTH};
+use super::{BLANK, Piece, for_rows, read, row_for, sorted_pairs, spans};
+use crate::cpu::buffer::{Buffer, Strided};
+use crate::cpu::grouping::Pair;
 use crate::cpu::matmul::{self, Weights, scale_of};
 use crate::cpu::pool;
 use crate::cpu::simd::{LANES, Lanes, Simd, floats};
@@ -35,10 +35,10 @@ pub(super) unsafe fn run<S: Simd>(
     let (m, tokens) = (&spec.weights, spec.pairs.tokens);
     for_rows(tokens * spec.inputs, m.k, &|rows| {
         // SAFETY: the output has these rows, and this job alone writes them.
-        unsafe { out.run(rows.start * m.k, 1).fill(rows.len() * m.k, 0.0) };
+        unsafe { out.strided(rows.start * m.k, 1).fill(rows.len() * m.k, 0.0) };
     });
     // SAFETY: the caller's promise.
-    let mut picks = unsafe { picks(&spec.pairs, buffers) }?;
+    let mut pairs = unsafe { sorted_pairs(&spec.pairs, buffers) }?;
 
     // Parts write different rows. If a token's slots share rows, they are runs of tokens, each of
     // which packs the weights again: so there are as few as keep the threads busy.
@@ -48,19 +48,19 @@ pub(super) unsafe fn run<S: Simd>(
         width =
             (m.k / wanted).clamp(LEAST_WIDTH, WIDTH).next_multiple_of(m.format.block_len().max(32));
         let len = tokens.div_ceil(wanted.div_ceil(m.k.div_ceil(width)));
-        picks.sort_by_key(|pick| pick.token / len);
+        pairs.sort_by_key(|pair| pair.token / len);
         part_tokens = Some(len);
     }
-    let part_of = |pick: &Pick| part_tokens.map_or(pick.expert, |len| pick.token / len);
-    let parts: Vec<_> = picks.chunk_by(|a, b| part_of(a) == part_of(b)).collect();
+    let part_of = |pair: &Pair| part_tokens.map_or(pair.expert, |len| pair.token / len);
+    let parts: Vec<_> = pairs.chunk_by(|a, b| part_of(a) == part_of(b)).collect();
 
     let columns = m.k.div_ceil(width);
-    pool::run(parts.len() * columns, matmul::worth_threads(picks.len(), m), &|jobs| {
+    pool::run(parts.len() * columns, matmul::worth_threads(pairs.len(), m), &|jobs| {
         let mut worker = Worker {
             spec,
             buffers,
             out,
-            block: Block::new::<S>(m.n.min(DEPTH), width.min(m.k)),
+            block: PackedBlock::new::<S>(m.n.min(DEPTH), width.min(m.k)),
             left: [Lanes::ZERO; HEIGHT * LEFT_STRIDE / LANES],
             tile: BLANK_TILE,
             spare: BLANK,
@@ -71,11 +71,11 @@ pub(super) unsafe fn run<S: Simd>(
             let columns = (first, width.min(m.k - first));
             let experts = parts[job / m.k.div_ceil(width)].chunk_by(|a, b| a.expert == b.expert);
             let mut blocks =
-                experts.flat_map(|same| runs(m.n, DEPTH).map(move |rows| (same, rows))).peekable();
+                experts.flat_map(|same| spans(m.n, DEPTH).map(move |rows| (same, rows))).peekable();
             while let Some((same, rows)) = blocks.next() {
                 let next = blocks.peek().map(|(same, rows)| (same[0].expert, *rows));
                 // SAFETY: the rows and columns are the matrix's, and this job alone has those
-                // columns of the picks' output rows.
+                // columns of the pairs' output rows.
                 unsafe {
                     worker.pack(s, same[0].expert, rows, columns);
                     worker.add_products(s, same, rows, columns, next);
@@ -92,15 +92,15 @@ fn has_dense_rows(m: &Matrices) -> bool {
 }
 
 #[inline(always)]
-fn dense_row(m: &Matrices, buffers: &[Buffer], expert: usize, row: usize) -> Run {
-    buffers[m.buffer].run(m.offset + expert * m.expert_stride + row * m.row_stride, 1)
+fn dense_row(m: &Matrices, buffers: &[Buffer], expert: usize, row: usize) -> Strided {
+    buffers[m.buffer].strided(m.offset + expert * m.expert_stride + row * m.row_stride, 1)
 }
 
 struct Worker<'a> {
     spec: &'a InputGradientSpec,
     buffers: &'a [Buffer],
     out: Buffer,
-    block: Block,
+    block: PackedBlock,
     left: [Lanes; HEIGHT * LEFT_STRIDE / LANES],
     tile: Tile,
     spare: Piece,
@@ -147,20 +147,20 @@ impl Worker<'_> {
     }
 
     #[inline(always)]
-    fn out_row(&self, pick: &Pick) -> Run {
+    fn out_row(&self, pair: &Pair) -> Strided {
         let (inputs, k) = (self.spec.inputs, self.spec.weights.k);
-        self.out.run((pick.token * inputs + pick.slot % inputs) * k, 1)
+        self.out.strided((pair.token * inputs + pair.slot % inputs) * k, 1)
     }
 
     /// `next` is the expert and the rows that will be packed next. Dense rows are prefetched.
     ///
     /// # Safety
-    /// The block holds those rows and columns of the expert that `picks` share, and no other thread
+    /// The block holds those rows and columns of the expert that `pairs` share, and no other thread
     /// uses those columns of their output rows.
     unsafe fn add_products<S: Simd>(
         &mut self,
         s: S,
-        picks: &[Pick],
+        pairs: &[Pair],
         (top, depth): (usize, usize),
         (first, width): (usize, usize),
         next: Option<(usize, (usize, usize))>,
@@ -172,25 +172,25 @@ impl Worker<'_> {
                 .map(move |row| dense_row(&spec.weights, buffers, expert, row).skip(first))
         });
         // SAFETY: the scale has an entry for each expert.
-        let scale = unsafe { scale_of(buffers, spec.weights.scale.as_ref(), picks[0].expert) };
+        let scale = unsafe { scale_of(buffers, spec.weights.scale.as_ref(), pairs[0].expert) };
         s.run(
             #[inline(always)]
             || {
-                for (index, few) in picks.chunks(HEIGHT).enumerate() {
-                    for (pick, left) in few.iter().zip(self.left.chunks_mut(LEFT_STRIDE / LANES)) {
-                        // SAFETY: a pick's gradient has an entry for each row of the matrix.
+                for (index, few) in pairs.chunks(HEIGHT).enumerate() {
+                    for (pair, left) in few.iter().zip(self.left.chunks_mut(LEFT_STRIDE / LANES)) {
+                        // SAFETY: a pair's gradient has an entry for each row of the matrix.
                         unsafe {
-                            read(s, row_for(buffers, &spec.grads, pick), (top, depth), 0.0, left)
+                            read(s, row_for(buffers, &spec.grads, pair), (top, depth), 0.0, left)
                         };
                     }
                     self.ahead.clear();
-                    for pick in few {
-                        self.ahead.push(self.out_row(pick).skip(first).address());
+                    for pair in few {
+                        self.ahead.push(self.out_row(pair).skip(first).address());
                     }
-                    for pick in picks.iter().skip((index + 1) * HEIGHT).take(HEIGHT) {
-                        self.ahead.push(row_for(buffers, &spec.grads, pick).skip(top).address());
+                    for pair in pairs.iter().skip((index + 1) * HEIGHT).take(HEIGHT) {
+                        self.ahead.push(row_for(buffers, &spec.grads, pair).skip(top).address());
                     }
-                    self.ahead.extend(next.by_ref().take(ROWS_PER_TILE).map(Run::address));
+                    self.ahead.extend(next.by_ref().take(ROWS_PER_TILE).map(Strided::address));
                     let (left, sizes) = (floats(&self.left), (few.len(), depth, width));
                     self.block.multiply::<S, LEFT_STRIDE, 1>(
                         s,
@@ -199,8 +199,8 @@ impl Worker<'_> {
                         &self.ahead,
                         &mut self.tile,
                     );
-                    for (pick, terms) in few.iter().zip(&self.tile) {
-                        let out = self.out_row(pick);
+                    for (pair, terms) in few.iter().zip(&self.tile) {
+                        let out = self.out_row(pair);
                         // SAFETY: the caller's promise.
                         unsafe {
                             let sums = read(s, out, (first, width), 0.0, &mut self.spare);

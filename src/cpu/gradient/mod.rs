@@ -12,8 +12,8 @@ use std::ops::Range;
 
 use candle_core::{CpuStorage, Result};
 
-use super::buffer::{Buffer, Output, Run, row_of};
-use super::grouping::{Grouping, Held, Pick};
+use super::buffer::{Buffer, Output, Strided, row_of};
+use super::grouping::{Grouping, IdRange, Pair};
 use super::pool;
 use super::simd::{LANES, Lanes, Simd};
 use crate::spec::{GradientSpec, PairRows, Pairs};
@@ -62,20 +62,20 @@ fn for_rows(count: usize, len: usize, body: &(dyn Fn(Range<usize>) + Sync)) {
     });
 }
 
-/// The start and the length of each run of at most `most` in `0..len`.
+/// The start and the length of each span of at most `most` in `0..len`.
 #[inline(always)]
-fn runs(len: usize, most: usize) -> impl Iterator<Item = (usize, usize)> {
+fn spans(len: usize, most: usize) -> impl Iterator<Item = (usize, usize)> {
     (0..len).step_by(most).map(move |first| (first, most.min(len - first)))
 }
 
 /// `len` entries from `first` on, and `fill` to the end of the last vector.
 ///
 /// # Safety
-/// As [`Run::read`].
+/// As [`Strided::read`].
 #[inline(always)]
 unsafe fn read<S: Simd>(
     s: S,
-    row: Run,
+    row: Strided,
     (first, len): (usize, usize),
     fill: f32,
     to: &mut [Lanes],
@@ -86,22 +86,22 @@ unsafe fn read<S: Simd>(
     to
 }
 
-fn held_by(pairs: &Pairs) -> Held {
-    Held { first_id: pairs.first_id, count: pairs.experts }
+fn held_by(pairs: &Pairs) -> IdRange {
+    IdRange { first_id: pairs.first_id, count: pairs.experts }
 }
 
 /// The pairs with valid ids, by expert, then token, then slot.
 ///
 /// # Safety
 /// The ids are a view of `buffers`.
-unsafe fn picks(pairs: &Pairs, buffers: &[Buffer]) -> Result<Vec<Pick>> {
-    let Some(ids) = &pairs.ids else { return Ok(Grouping::everyone(pairs.tokens).picks) };
+unsafe fn sorted_pairs(pairs: &Pairs, buffers: &[Buffer]) -> Result<Vec<Pair>> {
+    let Some(ids) = &pairs.ids else { return Ok(Grouping::everyone(pairs.tokens).pairs) };
     let all = (0..pairs.tokens, pairs.slots);
     // SAFETY: the caller's promise.
-    Ok(unsafe { Grouping::by_id(buffers, ids, all, held_by(pairs), |_, _| {}) }?.picks)
+    Ok(unsafe { Grouping::by_id(buffers, ids, all, held_by(pairs), |_, _| {}) }?.pairs)
 }
 
 #[inline(always)]
-fn row_for(buffers: &[Buffer], rows: &PairRows, pick: &Pick) -> Run {
-    row_of(buffers, &rows.rows, pick.token * rows.per_token + pick.slot % rows.per_token)
+fn row_for(buffers: &[Buffer], rows: &PairRows, pair: &Pair) -> Strided {
+    row_of(buffers, &rows.rows, pair.token * rows.per_token + pair.slot % rows.per_token)
 }

@@ -3,14 +3,14 @@
 //! With `l` the logarithm of a score and `w` its weight, `dw/dl` is `w`, less what a shared
 //! denominator takes back. Working from the weights keeps scores that underflow out of it.
 
-use super::{BLANK, PIECE, Piece, for_rows, read, runs};
-use crate::cpu::buffer::{Buffer, Run, row_of};
+use super::{BLANK, PIECE, Piece, for_rows, read, spans};
+use crate::cpu::buffer::{Buffer, Strided, row_of};
 use crate::cpu::math;
 use crate::cpu::simd::{Lanes, Simd};
 use crate::spec::{RouterGradientSpec, Scoring};
 
-/// A pick costs about as much as this many logits.
-const PICK_ENTRIES: usize = 16;
+/// A slot costs about as much as this many logits.
+const SLOT_ENTRIES: usize = 16;
 
 /// # Safety
 /// `buffers` are the live storages of `spec`. `out` is writable, of the spec's size, and no one
@@ -23,14 +23,16 @@ pub(super) unsafe fn run<S: Simd>(
 ) {
     for_rows(
         spec.forward.tokens,
-        spec.forward.experts + PICK_ENTRIES * spec.forward.k,
+        spec.forward.experts + SLOT_ENTRIES * spec.forward.k,
         &|tokens| {
             s.run(
                 #[inline(always)]
                 || {
                     let (experts, mut piece) = (spec.forward.experts, BLANK);
                     // SAFETY: the caller's promise; this job alone has these tokens.
-                    unsafe { out.run(tokens.start * experts, 1).fill(tokens.len() * experts, 0.0) };
+                    unsafe {
+                        out.strided(tokens.start * experts, 1).fill(tokens.len() * experts, 0.0)
+                    };
                     for token in tokens {
                         // SAFETY: as above.
                         unsafe { one_token(s, spec, buffers, (token, out), &mut piece) };
@@ -48,7 +50,7 @@ pub(super) unsafe fn run<S: Simd>(
 #[inline(always)]
 unsafe fn shares<S: Simd>(
     s: S,
-    logits: Run,
+    logits: Strided,
     span: (usize, usize),
     top: f32,
     piece: &mut Piece,
@@ -92,7 +94,7 @@ unsafe fn one_token<S: Simd>(
     let (logits, ids) = (row_of(buffers, &router.logits, token), row_of(buffers, &spec.ids, token));
     let weights = row_of(buffers, &spec.weights, token);
     let grads = row_of(buffers, &spec.grads, token);
-    let out = out.run(token * router.experts, 1);
+    let out = out.strided(token * router.experts, 1);
     // The caller holds the ids too, and may have overwritten them since the forward pass.
     let counts = |expert: usize, weight: f64| expert < router.experts && weight != 0.0;
     // SAFETY: the rows have E or k entries, and only ids in range are used.
@@ -107,14 +109,14 @@ unsafe fn one_token<S: Simd>(
 
         let is_softmax = router.scoring == Scoring::Softmax;
         if is_softmax && router.renormalize && router.bias.is_none() && router.groups.is_none() {
-            // Only the picks matter, and the first has the largest logit.
+            // Only the picked experts matter, and the first has the largest logit.
             let first = ids.id(0) as usize;
             if first < router.experts && logit(first).is_infinite() {
                 return;
             }
         } else if is_softmax {
             let mut maxima = s.splat(f32::NEG_INFINITY);
-            for span in runs(router.experts, PIECE) {
+            for span in spans(router.experts, PIECE) {
                 for lanes in read(s, logits, span, f32::NEG_INFINITY, piece) {
                     maxima = s.max(s.load(lanes), maxima);
                 }
@@ -125,7 +127,7 @@ unsafe fn one_token<S: Simd>(
             }
             if !router.renormalize {
                 let (zero, mut sum) = (s.splat(0.0), 0.0);
-                for span in runs(router.experts, PIECE) {
+                for span in spans(router.experts, PIECE) {
                     let mut sums = zero;
                     for lanes in shares(s, logits, span, top, piece) {
                         sums = s.add(sums, s.load(lanes));
@@ -133,7 +135,7 @@ unsafe fn one_token<S: Simd>(
                     sum += f64::from(s.reduce_sum(sums));
                 }
                 let factor = s.splat((-total / sum) as f32);
-                for span in runs(router.experts, PIECE) {
+                for span in spans(router.experts, PIECE) {
                     for lanes in shares(s, logits, span, top, piece) {
                         let share = s.load(lanes);
                         s.store(lanes, s.select(s.eq(share, zero), zero, s.mul(share, factor)));

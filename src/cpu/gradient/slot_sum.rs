@@ -1,6 +1,6 @@
 //! The weighted sum of a token's slots.
 
-use super::{BLANK, PIECE, for_rows, held_by, read, runs};
+use super::{BLANK, PIECE, for_rows, held_by, read, spans};
 use crate::cpu::buffer::{Buffer, row_of};
 use crate::cpu::simd::Simd;
 use crate::spec::SlotSumSpec;
@@ -23,7 +23,7 @@ pub(super) unsafe fn run<S: Simd>(s: S, spec: &SlotSumSpec, buffers: &[Buffer], 
             || {
                 let mut terms = BLANK;
                 for token in tokens {
-                    for (first, len) in runs(width, PIECE) {
+                    for (first, len) in spans(width, PIECE) {
                         let mut sums = BLANK;
                         for slot in 0..pairs.slots {
                             let Some(weight) = weight_of(token, slot) else { continue };
@@ -35,7 +35,7 @@ pub(super) unsafe fn run<S: Simd>(s: S, spec: &SlotSumSpec, buffers: &[Buffer], 
                             }
                         }
                         // SAFETY: the caller's promise; this job alone has the token.
-                        unsafe { out.run(token * width + first, 1).write(s, len, &sums, 1.0) };
+                        unsafe { out.strided(token * width + first, 1).write(s, len, &sums, 1.0) };
                     }
                 }
             },

@@ -7,10 +7,10 @@ use std::array::from_fn;
 
 use candle_core::Result;
 
-use super::block::{BLANK_TILE, Block, DEPTH, HEIGHT, ROWS_AHEAD, Tile, WIDTH};
-use super::{BLANK, Piece, picks, read, row_for, runs};
-use crate::cpu::buffer::{Buffer, Run};
-use crate::cpu::grouping::Pick;
+use super::block::{BLANK_TILE, DEPTH, HEIGHT, PackedBlock, ROWS_AHEAD, Tile, WIDTH};
+use super::{BLANK, Piece, read, row_for, sorted_pairs, spans};
+use crate::cpu::buffer::{Buffer, Strided};
+use crate::cpu::grouping::Pair;
 use crate::cpu::matmul::scale_of;
 use crate::cpu::pool;
 use crate::cpu::simd::{LANES, Lanes, Simd, floats};
@@ -35,19 +35,19 @@ pub(super) unsafe fn run<S: Simd>(
 ) -> Result<()> {
     let (n, k, experts) = (spec.n, spec.k, spec.pairs.experts);
     // SAFETY: the caller's promise.
-    let picks = unsafe { picks(&spec.pairs, buffers) }?;
-    let depth = picks.chunk_by(|a, b| a.expert == b.expert).map(<[_]>::len).max().unwrap_or(0);
+    let pairs = unsafe { sorted_pairs(&spec.pairs, buffers) }?;
+    let depth = pairs.chunk_by(|a, b| a.expert == b.expert).map(<[_]>::len).max().unwrap_or(0);
     // Whole rows where there are enough: their gradients are then copied once, and no two threads
     // wait for the same fresh page of the output.
     let down = n.div_ceil(ROWS);
     let span = if experts * down >= JOBS_PER_THREAD * pool::threads() { k } else { WIDTH };
     let across = k.div_ceil(span);
-    let parallel = (picks.len() + experts).saturating_mul(n * k) >= PARALLEL_WORK;
+    let parallel = (pairs.len() + experts).saturating_mul(n * k) >= PARALLEL_WORK;
     pool::run(experts * down * across, parallel, &|jobs| {
         let mut worker = Worker {
             spec,
             buffers,
-            block: Block::new::<S>(depth.min(DEPTH), k.min(WIDTH)),
+            block: PackedBlock::new::<S>(depth.min(DEPTH), k.min(WIDTH)),
             left: vec![Lanes::ZERO; depth.min(DEPTH) * LEFT_STRIDE / LANES],
             sums: vec![BLANK; if depth > DEPTH { n.min(ROWS) } else { 0 }],
             tile: BLANK_TILE,
@@ -56,11 +56,11 @@ pub(super) unsafe fn run<S: Simd>(
         for job in jobs {
             let (expert, top, first) =
                 (job / across / down, job / across % down * ROWS, job % across * span);
-            let mine = &picks[picks.partition_point(|pick| pick.expert < expert)..];
-            let mine = &mine[..mine.partition_point(|pick| pick.expert == expert)];
-            for (column, width) in runs(span.min(k - first), WIDTH) {
+            let mine = &pairs[pairs.partition_point(|pair| pair.expert < expert)..];
+            let mine = &mine[..mine.partition_point(|pair| pair.expert == expert)];
+            for (column, width) in spans(span.min(k - first), WIDTH) {
                 let (rows, columns) = ((top, ROWS.min(n - top)), (first + column, width));
-                let corner = out.run((expert * n + top) * k + first + column, 1);
+                let corner = out.strided((expert * n + top) * k + first + column, 1);
                 // SAFETY: the rectangle lies within the output, and this job alone has it.
                 unsafe {
                     worker.rectangle(
@@ -81,7 +81,7 @@ pub(super) unsafe fn run<S: Simd>(
 struct Worker<'a> {
     spec: &'a WeightGradientSpec,
     buffers: &'a [Buffer],
-    block: Block,
+    block: PackedBlock,
     left: Vec<Lanes>,
     /// A rectangle's rows, between one block of pairs and the next.
     sums: Vec<Piece>,
@@ -90,49 +90,49 @@ struct Worker<'a> {
 }
 
 impl Worker<'_> {
-    /// Writes those rows and columns, which start at `corner`, for the expert that `picks` share.
-    /// With `has_left`, the last call left these rows' gradients for all of `picks`.
+    /// Writes those rows and columns, which start at `corner`, for the expert that `pairs` share.
+    /// With `has_left`, the last call left these rows' gradients for all of `pairs`.
     ///
     /// # Safety
     /// The matrix has those rows and columns, and no other thread uses them.
     unsafe fn rectangle<S: Simd>(
         &mut self,
         s: S,
-        picks: &[Pick],
+        pairs: &[Pair],
         (top, height): (usize, usize),
         (first, width): (usize, usize),
-        corner: Run,
+        corner: Strided,
         has_left: bool,
     ) {
         let (spec, buffers) = (self.spec, self.buffers);
-        let Some(pick) = picks.first() else {
+        let Some(pair) = pairs.first() else {
             // SAFETY: the caller's promise.
             return (0..height)
                 .for_each(|row| unsafe { corner.skip(row * spec.k).fill(width, 0.0) });
         };
         // SAFETY: the scale has an entry for each expert.
-        let scale = unsafe { scale_of(buffers, spec.scale.as_ref(), pick.expert) };
+        let scale = unsafe { scale_of(buffers, spec.scale.as_ref(), pair.expert) };
         s.run(
             #[inline(always)]
             || {
-                for (start, depth) in runs(picks.len(), DEPTH) {
+                for (start, depth) in spans(pairs.len(), DEPTH) {
                     for (index, left) in
                         self.left.chunks_mut(LEFT_STRIDE / LANES).take(depth).enumerate()
                     {
-                        if let Some(ahead) = picks.get(start + index + ROWS_AHEAD) {
+                        if let Some(ahead) = pairs.get(start + index + ROWS_AHEAD) {
                             if !has_left {
                                 row_for(buffers, &spec.grads, ahead).skip(top).prefetch(s, height);
                             }
                             row_for(buffers, &spec.xs, ahead).skip(first).prefetch(s, width);
                         }
-                        let pick = &picks[start + index];
-                        let xs = row_for(buffers, &spec.xs, pick).skip(first);
-                        // SAFETY: a pick has a gradient for each row, and an input for each column.
+                        let pair = &pairs[start + index];
+                        let xs = row_for(buffers, &spec.xs, pair).skip(first);
+                        // SAFETY: a pair has a gradient for each row, and an input for each column.
                         unsafe {
                             if !has_left {
                                 read(
                                     s,
-                                    row_for(buffers, &spec.grads, pick),
+                                    row_for(buffers, &spec.grads, pair),
                                     (top, height),
                                     0.0,
                                     left,
@@ -141,7 +141,7 @@ impl Worker<'_> {
                             self.block.pack_row(s, index, (xs, width), &mut self.spare);
                         }
                     }
-                    for (row, count) in runs(height, HEIGHT) {
+                    for (row, count) in spans(height, HEIGHT) {
                         let (left, sizes) = (&floats(&self.left)[row..], (count, depth, width));
                         let ahead: [_; HEIGHT] =
                             from_fn(|i| corner.skip((row + i) * spec.k).address());
@@ -158,7 +158,7 @@ impl Worker<'_> {
                                     s.store(term, s.add(s.load(sum), s.load(term)));
                                 }
                             }
-                            if start + depth < picks.len() {
+                            if start + depth < pairs.len() {
                                 self.sums[row] = *terms;
                             } else {
                                 // SAFETY: the caller's promise.

@@ -96,7 +96,7 @@ enum Prefetch {
     Rows,
     /// The next block, from `at` and from `half` bytes later, since two streams are served faster
     /// than one. The tiles of tokens share the walk, `pace` bytes for each pair of rows.
-    Block { at: *const u8, half: usize, pace: usize },
+    PanelBlock { at: *const u8, half: usize, pace: usize },
 }
 
 impl Prefetch {
@@ -109,7 +109,7 @@ impl Prefetch {
                     s.prefetch(row.wrapping_add(offset + STREAM_AHEAD));
                 }
             }
-            Self::Block { at, half, pace } => {
+            Self::PanelBlock { at, half, pace } => {
                 for _ in 0..rows.len() / 2 {
                     s.prefetch(*at);
                     s.prefetch(at.wrapping_add(*half));
@@ -121,7 +121,7 @@ impl Prefetch {
 }
 
 /// # Safety
-/// `product`'s rows of `E` are readable, its `xs` are rows of `Inputs` in `E`'s form, and the
+/// `product`'s rows of `E` are readable, its `xs` are rows of `Inputs` in `E`'s encoding, and the
 /// tier supports `E`.
 pub(super) unsafe fn multiply<S: Simd, E: Element>(s: S, product: Product, out: &mut [Lanes]) {
     let Product { rows, k, stride, xs, .. } = product;
@@ -144,7 +144,7 @@ pub(super) unsafe fn multiply<S: Simd, E: Element>(s: S, product: Product, out: 
         let end = block + count;
         let at = if end < rows { product.weights.wrapping_add(end * stride) } else { product.next };
         let mut prefetch =
-            if streams { Prefetch::Rows } else { Prefetch::Block { at, half, pace } };
+            if streams { Prefetch::Rows } else { Prefetch::PanelBlock { at, half, pace } };
         for first in (0..k).step_by(chunk_len) {
             let chunk = Chunk {
                 weights: product.weights.wrapping_add(block * stride + first * E::WEIGHT_BYTES),

@@ -1,7 +1,7 @@
 //! Quantised weights times unrounded activations: a chunk of a panel is decoded to f32 in L1, a
 //! row to a lane, and multiplied by broadcast activations.
 
-use super::unpack::{Block, Class, Unpack};
+use super::unpack::{CodeClass, PanelBlock, Unpack};
 use super::{Product, for_each_tile};
 use crate::cpu::simd::{Lanes, Simd};
 
@@ -9,7 +9,7 @@ use crate::cpu::simd::{Lanes, Simd};
 const CHUNK: usize = 256;
 
 /// # Safety
-/// `product`'s panels of `U` are readable, and its `xs` are rows of `Inputs` in `Form::F32`.
+/// `product`'s panels of `U` are readable, and its `xs` are rows of `Inputs` in `InputEncoding::F32`.
 pub(super) unsafe fn multiply<S: Simd, U: Unpack>(s: S, product: Product, out: &mut [Lanes]) {
     out.fill(Lanes::ZERO);
     let (panels, xs) = (product.panels(), product.xs);
@@ -43,12 +43,12 @@ pub(super) unsafe fn decode<S: Simd, U: Unpack>(s: S, start: *const u8, decoded:
         move || {
             for (index, weights) in decoded.chunks_exact_mut(U::FORMAT.block_len()).enumerate() {
                 // SAFETY: the caller's promise.
-                let block = unsafe { Block::new(s, start.add(index * U::BYTES)) };
+                let block = unsafe { PanelBlock::new(s, start.add(index * U::BYTES)) };
                 let header = U::header(block);
-                for (group, weights) in weights.chunks_exact_mut(U::Class::GROUP).enumerate() {
+                for (group, weights) in weights.chunks_exact_mut(U::CodeClass::GROUP).enumerate() {
                     let (scale, offset) = U::scale(s, &header, group);
                     for (word, weights) in
-                        (group * U::Class::GROUP / 4..).zip(weights.as_chunks_mut::<4>().0)
+                        (group * U::CodeClass::GROUP / 4..).zip(weights.as_chunks_mut::<4>().0)
                     {
                         let codes = U::codes(block, word / 8, word % 8);
                         for (byte, lanes) in weights.iter_mut().enumerate() {

@@ -1,12 +1,12 @@
-//! Activations in the form that a kernel multiplies them in, converted once for all experts.
+//! Activations in the encoding that a kernel multiplies them in, converted once for all experts.
 
 use std::sync::atomic::{AtomicUsize, Ordering::AcqRel};
 
 use candle_core::Result;
 
 use super::int8::Int8Row;
-use super::unpack::{self, Class, Unpack};
-use crate::cpu::buffer::Run;
+use super::unpack::{self, CodeClass, Unpack};
+use crate::cpu::buffer::Strided;
 use crate::cpu::simd::{CACHE_LINE, Kernel, LANES, Lanes, Simd};
 use crate::cpu::{math, pool};
 use crate::format::Format;
@@ -20,7 +20,7 @@ pub(in crate::cpu) const BLOCK: usize = 32;
 const JOB_ENTRIES: usize = 16 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(in crate::cpu) enum Form {
+pub(in crate::cpu) enum InputEncoding {
     F32,
     Bf16,
     Int8,
@@ -39,13 +39,13 @@ impl Kernel for FreeCode {
     }
 }
 
-impl Form {
+impl InputEncoding {
     pub fn of<S: Simd>(s: S, weights: &Matrices) -> Self {
         match weights.format {
             _ if weights.exact || weights.step != 1 => Self::F32,
             Format::BF16 if s.has_bf16_pairs() => Self::Bf16,
             Format::F32 | Format::F16 | Format::BF16 => Self::F32,
-            format => match unpack::with_format!(format, U => <U as Unpack>::Class::MAX_CODE) {
+            format => match unpack::with_format!(format, U => <U as Unpack>::CodeClass::MAX_CODE) {
                 max if max > s.with_best_dot(FreeCode) => Self::Int8Pairs,
                 _ => Self::Int8,
             },
@@ -66,7 +66,7 @@ impl Form {
 
 /// Rows of activations that the threads of a call fill, and later read.
 pub(in crate::cpu) struct Inputs {
-    pub form: Form,
+    pub encoding: InputEncoding,
     len: usize,
     row_bytes: usize,
     /// The blocks written so far of each 8-bit row. Whoever writes the last finishes the row.
@@ -80,30 +80,34 @@ unsafe impl Sync for Inputs {}
 
 impl Inputs {
     /// `rows` unwritten rows of `len` entries.
-    pub fn new(form: Form, rows: usize, len: usize) -> Result<Self> {
-        let row_bytes = form.row_bytes(len);
+    pub fn new(encoding: InputEncoding, rows: usize, len: usize) -> Result<Self> {
+        let row_bytes = encoding.row_bytes(len);
         let mut memory =
             memory::reserve::<u8>(rows.saturating_mul(row_bytes).saturating_add(CACHE_LINE))?;
         let start = memory.as_mut_ptr();
         let start = start.wrapping_add(start.addr().wrapping_neg() % CACHE_LINE);
-        let counted = if matches!(form, Form::Int8 | Form::Int8Pairs) { rows } else { 0 };
+        let counted = if matches!(encoding, InputEncoding::Int8 | InputEncoding::Int8Pairs) {
+            rows
+        } else {
+            0
+        };
         let mut written = memory::reserve(counted)?;
         written.resize_with(counted, AtomicUsize::default);
-        Ok(Self { form, len, row_bytes, written, start, _memory: memory })
+        Ok(Self { encoding, len, row_bytes, written, start, _memory: memory })
     }
 
     /// Converts `rows` rows of `len` entries.
     ///
     /// # Safety
-    /// `source` gives readable runs of `len` floats.
+    /// `source` gives readable rows of `len` floats.
     pub unsafe fn convert<S: Simd>(
         s: S,
-        form: Form,
+        encoding: InputEncoding,
         (rows, len): (usize, usize),
-        source: &(dyn Fn(usize) -> Run + Sync),
+        source: &(dyn Fn(usize) -> Strided + Sync),
     ) -> Result<Self> {
         const PIECE: usize = 16 * LANES;
-        let inputs = Self::new(form, rows, len)?;
+        let inputs = Self::new(encoding, rows, len)?;
         let per_job = JOB_ENTRIES.div_ceil(len.max(1));
         pool::run(rows.div_ceil(per_job), true, &|jobs| {
             s.run(
@@ -146,15 +150,18 @@ impl Inputs {
         unsafe {
             for (block, pair) in (first / BLOCK..).zip(values.chunks(2)) {
                 let halves = [s.load(&pair[0]), s.load(pair.get(1).unwrap_or(&Lanes::ZERO))];
-                match self.form {
-                    Form::F32 => to.cast::<[S::F; 2]>().add(block).write(halves),
-                    Form::Bf16 => to
+                match self.encoding {
+                    InputEncoding::F32 => to.cast::<[S::F; 2]>().add(block).write(halves),
+                    InputEncoding::Bf16 => to
                         .cast::<[[u16; LANES]; 2]>()
                         .add(block)
                         .write([math::narrow_bf16(s, halves[0]), math::narrow_bf16(s, halves[1])]),
-                    form => {
-                        Int8Row::new(to, self.len).write(s, block, halves, form == Form::Int8Pairs)
-                    }
+                    encoding => Int8Row::new(to, self.len).write(
+                        s,
+                        block,
+                        halves,
+                        encoding == InputEncoding::Int8Pairs,
+                    ),
                 }
             }
             let blocks = values.len().div_ceil(2);

@@ -20,7 +20,7 @@ use super::pool;
 use super::simd::{LANES, Lanes, Simd};
 use crate::format::{Format, panel::PANEL_ROWS};
 use crate::spec::{Matrices, Rows};
-use inputs::{BLOCK, Form};
+use inputs::{BLOCK, InputEncoding};
 use strided::Columns;
 
 /// Below this many multiplications, waking the pool costs more than it saves.
@@ -28,8 +28,8 @@ const PARALLEL_PRODUCTS: usize = 1 << 16;
 /// Enough that the last job leaves the other threads idle only briefly.
 const JOBS_PER_THREAD: usize = 8;
 
-pub(super) fn worth_threads(picks: usize, weights: &Matrices) -> bool {
-    picks.saturating_mul(weights.n).saturating_mul(weights.k) >= PARALLEL_PRODUCTS
+pub(super) fn worth_threads(pairs: usize, weights: &Matrices) -> bool {
+    pairs.saturating_mul(weights.n).saturating_mul(weights.k) >= PARALLEL_PRODUCTS
 }
 
 /// How many of a matrix's `n` rows a job takes, when `groups` matrices are to be shared out: a
@@ -163,7 +163,7 @@ impl Slice<'_> {
         let Weights { spec, buffers } = self.weights;
         let dtype = spec.format.dtype().expect("only dense weights have strides");
         let (spacing, stride) = (spec.row_stride, spec.step);
-        let first = buffers[spec.buffer].run(self.start(), spacing);
+        let first = buffers[spec.buffer].strided(self.start(), spacing);
         Columns { first, dtype, rows: self.len(), k: spec.k, spacing, stride }
     }
 
@@ -172,7 +172,7 @@ impl Slice<'_> {
     /// row are unspecified. `next` is what this thread will multiply next, if that is known.
     ///
     /// # Safety
-    /// Each of `xs` is a written row of `Inputs` of length K, in `Form::of` these weights on `s`.
+    /// Each of `xs` is a written row of `Inputs` of length K, in `InputEncoding::of` these weights on `s`.
     pub unsafe fn multiply<S: Simd>(
         &self,
         s: S,
@@ -195,16 +195,18 @@ impl Slice<'_> {
             next,
         };
         // SAFETY: the rows lie within the matrices, the caller vouches for `xs`, and each kernel
-        // gets the format and form that it is for.
+        // gets the format and encoding that it is for.
         unsafe {
-            match (spec.format, Form::of(s, spec)) {
+            match (spec.format, InputEncoding::of(s, spec)) {
                 _ if spec.k == 0 => out.fill(Lanes::ZERO),
                 _ if spec.step != 1 => self.columns().multiply(s, xs, out),
                 (Format::F32, _) => dense::multiply::<S, dense::F32>(s, product, out),
                 (Format::F16, _) => dense::multiply::<S, dense::F16>(s, product, out),
-                (Format::BF16, Form::F32) => dense::multiply::<S, dense::Bf16>(s, product, out),
+                (Format::BF16, InputEncoding::F32) => {
+                    dense::multiply::<S, dense::Bf16>(s, product, out)
+                }
                 (Format::BF16, _) => dense::multiply::<S, dense::Bf16Pairs>(s, product, out),
-                (format, Form::F32) => {
+                (format, InputEncoding::F32) => {
                     unpack::with_format!(format, U => exact::multiply::<S, U>(s, product, out))
                 }
                 (format, _) => {

@@ -9,8 +9,8 @@ use std::mem::MaybeUninit;
 
 use super::int8::Int8Row;
 use super::runs::{Packed, Run, accumulate, for_each_run};
-use super::streams::{Chunk, Walk, for_each_chunk};
-use super::unpack::{Block, Class, Unpack};
+use super::streams::{Chunk, Prefetcher, for_each_chunk};
+use super::unpack::{CodeClass, PanelBlock, Unpack};
 use super::{Product, for_each_tile};
 use crate::cpu::simd::{Kernel, Lanes, Simd, unroll};
 
@@ -21,7 +21,7 @@ const STAGED_RUNS: usize = 16;
 
 /// A run that prefetches as many bytes as it holds as its words are read: memory serves an even
 /// flow of requests faster than bursts.
-struct Prefetching<'a, S: Simd, U>(&'a Packed<'a, S, U>, Walk);
+struct Prefetching<'a, S: Simd, U>(&'a Packed<'a, S, U>, Prefetcher);
 
 impl<S: Simd, U: Unpack> Run<S> for Prefetching<'_, S, U> {
     #[inline(always)]
@@ -66,7 +66,7 @@ impl<S: Simd> Run<S> for Written<'_, S> {
 }
 
 /// # Safety
-/// `product`'s panels of `U` are readable, and its `xs` are whole rows of `Inputs` in their `Form`.
+/// `product`'s panels of `U` are readable, and its `xs` are whole rows of `Inputs` in their `InputEncoding`.
 pub(super) unsafe fn multiply<S: Simd, U: Unpack>(s: S, product: Product, out: &mut [Lanes]) {
     struct Multiply<'a, U>(Product<'a>, &'a mut [Lanes], PhantomData<U>);
 
@@ -101,7 +101,7 @@ pub(super) unsafe fn multiply<S: Simd, U: Unpack>(s: S, product: Product, out: &
 /// Adds each panel's run number `run` times `x` to `out`.
 ///
 /// # Safety
-/// As [`multiply`]; the panels have that run, and `x` is a block in their `Form`.
+/// As [`multiply`]; the panels have that run, and `x` is a block in their `InputEncoding`.
 unsafe fn add_run<S: Simd, U: Unpack>(
     s: S,
     product: Product,
@@ -117,10 +117,10 @@ unsafe fn add_run<S: Simd, U: Unpack>(
                 let mut sums = [[s.load(out)]];
                 // SAFETY: the caller's promise.
                 unsafe {
-                    let block = Block::new(s, start.add(panel * product.stride));
+                    let block = PanelBlock::new(s, start.add(panel * product.stride));
                     let header = U::header(block);
                     let run = Packed::<S, U>::new(s, block, &header, run % U::RUNS);
-                    accumulate::<S, U::Class, 1, 1>(s, &[run], ([x], 0), &mut sums);
+                    accumulate::<S, U::CodeClass, 1, 1>(s, &[run], ([x], 0), &mut sums);
                 }
                 s.store(out, sums[0][0]);
             }
@@ -199,7 +199,7 @@ unsafe fn add_chunk<S: Simd, U: Unpack, const T: usize>(
             #[inline(always)]
             |index, run| {
                 let run = &[Prefetching(run, ahead)];
-                accumulate::<S, U::Class, 1, T>(s, run, (xs, first + index), &mut sums);
+                accumulate::<S, U::CodeClass, 1, T>(s, run, (xs, first + index), &mut sums);
                 ahead.skip(U::RUN_BYTES);
             },
         );
@@ -215,7 +215,7 @@ unsafe fn staged<S: Simd, U: Unpack, const P: usize>(s: S, product: Product, out
     let mut staged = [const { Staged::<S>::UNWRITTEN }; STAGED_RUNS];
     let (staged, _) = staged.as_chunks_mut::<P>();
     // The staging and the tiles share the prefetching.
-    let pace = Walk::pace(P * U::RUN_BYTES, P + xs.len().div_ceil(S::TILE.tokens));
+    let pace = Prefetcher::pace(P * U::RUN_BYTES, P + xs.len().div_ceil(S::TILE.tokens));
     for_each_chunk(product, U::RUN_BYTES, STAGED_RUNS / P, |chunk: Chunk<P>| {
         let Chunk { panels, first, runs, starts, mut ahead } = chunk;
         let staged = &mut staged[..runs];
@@ -227,7 +227,7 @@ unsafe fn staged<S: Simd, U: Unpack, const P: usize>(s: S, product: Product, out
             }
             for_each_tile!(xs.len(), S::TILE.tokens, |T, token| {
                 let tile = Tile { staged, panels, first, ahead, pace };
-                tile.run::<U::Class, T>(s, &xs[token..], &mut out[token * stride..], stride);
+                tile.run::<U::CodeClass, T>(s, &xs[token..], &mut out[token * stride..], stride);
                 ahead.skip(runs * pace);
             });
         }
@@ -242,7 +242,7 @@ unsafe fn stage<S: Simd, U: Unpack, const P: usize>(
     s: S,
     start: *const u8,
     (staged, panel): (&mut [[Staged<S>; P]], usize),
-    (ahead, pace): (Walk, usize),
+    (ahead, pace): (Prefetcher, usize),
 ) {
     // SAFETY: the caller's promise.
     s.run(
@@ -260,7 +260,7 @@ unsafe fn stage<S: Simd, U: Unpack, const P: usize>(
                     unroll!(word in [0, 1, 2, 3, 4, 5, 6, 7] {
                         to.codes[word].write(run.codes(word));
                     });
-                    for group in 0..32 / U::Class::GROUP {
+                    for group in 0..32 / U::CodeClass::GROUP {
                         to.scales[group].write(run.scale(group));
                     }
                 },
@@ -275,7 +275,7 @@ struct Tile<'a, S: Simd, const P: usize> {
     staged: &'a [[Staged<S>; P]],
     panels: [usize; P],
     first: usize,
-    ahead: Walk,
+    ahead: Prefetcher,
     pace: usize,
 }
 
@@ -284,7 +284,7 @@ impl<S: Simd, const P: usize> Tile<'_, S, P> {
     ///
     /// # Safety
     /// The runs were staged from a format of class `C`, and `xs` have blocks for them.
-    unsafe fn run<C: Class, const T: usize>(
+    unsafe fn run<C: CodeClass, const T: usize>(
         self,
         s: S,
         xs: &[*const u8],

@@ -4,14 +4,14 @@
 use std::marker::PhantomData;
 
 use super::int8::Int8Block;
-use super::unpack::{Block, Class, Header, Unpack};
+use super::unpack::{CodeClass, Header, PanelBlock, Unpack};
 use crate::cpu::simd::{Dot, Simd, unroll};
 
-const fn is_signed<S: Simd, C: Class>() -> bool {
+const fn is_signed<S: Simd, C: CodeClass>() -> bool {
     C::MAX_CODE > 127 && S::SIGNED_CODES
 }
 
-/// A run of 32 weights of 16 rows, in the form that the tier multiplies.
+/// A run of 32 weights of 16 rows, in the encoding that the tier multiplies.
 pub(super) trait Run<S: Simd> {
     fn codes(&self, word: usize) -> S::I;
     fn scale(&self, group: usize) -> (S::F, S::F);
@@ -20,7 +20,7 @@ pub(super) trait Run<S: Simd> {
 /// A run that is unpacked as it is read.
 pub(super) struct Packed<'a, S: Simd, U> {
     pub s: S,
-    block: Block<S>,
+    block: PanelBlock<S>,
     header: &'a Header<S>,
     run: usize,
     format: PhantomData<U>,
@@ -30,7 +30,7 @@ impl<'a, S: Simd, U: Unpack> Packed<'a, S, U> {
     /// # Safety
     /// `block` is one of `U`, and `run` is below `U::RUNS`.
     #[inline(always)]
-    pub unsafe fn new(s: S, block: Block<S>, header: &'a Header<S>, run: usize) -> Self {
+    pub unsafe fn new(s: S, block: PanelBlock<S>, header: &'a Header<S>, run: usize) -> Self {
         Self { s, block, header, run, format: PhantomData }
     }
 }
@@ -39,7 +39,7 @@ impl<S: Simd, U: Unpack> Run<S> for Packed<'_, S, U> {
     #[inline(always)]
     fn codes(&self, word: usize) -> S::I {
         let (s, codes) = (self.s, U::codes(self.block, self.run, word));
-        if const { is_signed::<S, U::Class>() } {
+        if const { is_signed::<S, U::CodeClass>() } {
             s.xor(codes, s.splat_int(0x8080_8080_u32 as i32))
         } else {
             codes
@@ -49,8 +49,9 @@ impl<S: Simd, U: Unpack> Run<S> for Packed<'_, S, U> {
     #[inline(always)]
     fn scale(&self, group: usize) -> (S::F, S::F) {
         let s = self.s;
-        let (scale, offset) = U::scale(s, self.header, self.run * (32 / U::Class::GROUP) + group);
-        if const { is_signed::<S, U::Class>() } {
+        let (scale, offset) =
+            U::scale(s, self.header, self.run * (32 / U::CodeClass::GROUP) + group);
+        if const { is_signed::<S, U::CodeClass>() } {
             return (scale, s.mul_add(scale, s.splat(128.0), offset));
         }
         (scale, offset)
@@ -60,9 +61,9 @@ impl<S: Simd, U: Unpack> Run<S> for Packed<'_, S, U> {
 /// Adds the products of a run of each of `P` panels to `sums`.
 ///
 /// # Safety
-/// Each of `xs` has a block number `index`, in the form for `C` on this tier.
+/// Each of `xs` has a block number `index`, in the encoding for `C` on this tier.
 #[inline(always)]
-pub(super) unsafe fn accumulate<S: Simd, C: Class, const P: usize, const T: usize>(
+pub(super) unsafe fn accumulate<S: Simd, C: CodeClass, const P: usize, const T: usize>(
     s: S,
     runs: &[impl Run<S>; P],
     (xs, index): ([*const u8; T], usize),
@@ -109,7 +110,7 @@ pub(super) unsafe fn for_each_run<S: Simd, U: Unpack>(
 ) {
     for index in 0..runs / U::RUNS {
         // SAFETY: the caller's promise.
-        let block = unsafe { Block::new(s, start.add(index * U::BYTES)) };
+        let block = unsafe { PanelBlock::new(s, start.add(index * U::BYTES)) };
         let header = &U::header(block);
         if const { U::RUNS == 1 } {
             body(index, &Packed { s, block, header, run: 0, format: PhantomData });

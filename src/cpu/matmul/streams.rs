@@ -19,7 +19,7 @@ pub(super) struct Chunk<const P: usize> {
     pub runs: usize,
     pub starts: [*const u8; P],
     /// To be walked, meanwhile, for as many bytes as the chunk has.
-    pub ahead: Walk,
+    pub ahead: Prefetcher,
 }
 
 /// Calls `body` with each chunk of at most `most` runs, whose panels are in different streams.
@@ -41,7 +41,7 @@ pub(super) fn for_each_chunk<const P: usize>(
                 Some(beyond) => product.next.wrapping_add(beyond),
                 None => product.weights.wrapping_add(ahead),
             };
-            let (mut ahead, mut panel) = (Walk { at, apart }, row);
+            let (mut ahead, mut panel) = (Prefetcher { at, apart }, row);
             while panel < count {
                 let panels: [_; P] = std::array::from_fn(|p| match panel + p * share {
                     other if other < count => other,
@@ -58,15 +58,15 @@ pub(super) fn for_each_chunk<const P: usize>(
     }
 }
 
-/// A place in every stream. Bytes are counted over them all. A walk must leave no gaps: those halve
-/// the speed of the CPU's own prefetcher.
+/// A place in every stream. Bytes are counted over them all. It must leave no gaps as it walks: those
+/// halve the speed of the CPU's own prefetcher.
 #[derive(Clone, Copy)]
-pub(super) struct Walk {
+pub(super) struct Prefetcher {
     at: *const u8,
     apart: usize,
 }
 
-impl Walk {
+impl Prefetcher {
     /// The step with which `walkers` cover `bytes` between them.
     pub fn pace(bytes: usize, walkers: usize) -> usize {
         bytes.div_ceil(walkers).next_multiple_of(STREAMS)

@@ -8,7 +8,7 @@
 use candle_core::DType;
 
 use super::for_each_tile;
-use crate::cpu::buffer::Run;
+use crate::cpu::buffer::Strided;
 use crate::cpu::math::widen_bf16;
 use crate::cpu::simd::{CACHE_LINE, LANES, Lanes, Simd, floats, floats_mut, unroll};
 
@@ -34,7 +34,7 @@ const TILE_TOKENS: usize = 6;
 /// `k` columns of `rows` weights each.
 #[derive(Clone, Copy)]
 pub(super) struct Columns {
-    pub first: Run,
+    pub first: Strided,
     pub dtype: DType,
     pub rows: usize,
     pub k: usize,

@@ -8,7 +8,7 @@ use crate::cpu::simd::{LANES, Simd};
 use crate::format::{Format, IQ4_GRID, MXFP4_GRID};
 
 /// What the integer kernel needs to know of a format.
-pub(super) trait Class {
+pub(super) trait CodeClass {
     /// Weights that share a scale: 16 or 32.
     const GROUP: usize;
     const MAX_CODE: u8;
@@ -16,19 +16,19 @@ pub(super) trait Class {
 
 pub(super) struct Codes<const GROUP: usize, const MAX: u8>;
 
-impl<const GROUP: usize, const MAX: u8> Class for Codes<GROUP, MAX> {
+impl<const GROUP: usize, const MAX: u8> CodeClass for Codes<GROUP, MAX> {
     const GROUP: usize = GROUP;
     const MAX_CODE: u8 = MAX;
 }
 
 /// One block of each of a panel's 16 rows.
 #[derive(Clone, Copy)]
-pub(super) struct Block<S> {
+pub(super) struct PanelBlock<S> {
     s: S,
     start: *const u8,
 }
 
-impl<S: Simd> Block<S> {
+impl<S: Simd> PanelBlock<S> {
     /// # Safety
     /// A panel's block of the format that this will be unpacked as is readable at `start`, for as
     /// long as this is used.
@@ -116,7 +116,7 @@ fn centred_header<S: Simd>(s: S, scale: S::F, zero: u8) -> Header<S> {
 
 /// The header of a format whose offsets are stored as amounts to subtract.
 #[inline(always)]
-fn less_minimum<S: Simd>(b: Block<S>, offset: usize, factors: [S::I; 4]) -> Header<S> {
+fn less_minimum<S: Simd>(b: PanelBlock<S>, offset: usize, factors: [S::I; 4]) -> Header<S> {
     Header { scale: b.half(offset), offset: b.s.sub(b.s.splat(0.0), b.half(offset + 2)), factors }
 }
 
@@ -131,7 +131,7 @@ const fn shifted(grid: [i8; 16], zero: u8) -> [u8; 16] {
 
 pub(super) trait Unpack {
     const FORMAT: Format;
-    type Class: Class;
+    type CodeClass: CodeClass;
 
     /// Runs of 32 weights in a block.
     const RUNS: usize = Self::FORMAT.block_len() / 32;
@@ -139,11 +139,11 @@ pub(super) trait Unpack {
     const BYTES: usize = LANES * Self::FORMAT.block_bytes();
     const RUN_BYTES: usize = Self::BYTES / Self::RUNS;
 
-    fn header<S: Simd>(b: Block<S>) -> Header<S>;
+    fn header<S: Simd>(b: PanelBlock<S>) -> Header<S>;
 
-    /// The codes of weights `4 * word..4 * word + 4` of run `run`. [`Block`]'s reads rest on `run`
+    /// The codes of weights `4 * word..4 * word + 4` of run `run`. [`PanelBlock`]'s reads rest on `run`
     /// being below [`RUNS`](Self::RUNS), and `word` below 8.
-    fn codes<S: Simd>(b: Block<S>, run: usize, word: usize) -> S::I;
+    fn codes<S: Simd>(b: PanelBlock<S>, run: usize, word: usize) -> S::I;
 
     /// The scale and the offset of the block's group `group`.
     #[inline(always)]
@@ -165,13 +165,13 @@ macro_rules! formats {
 
             impl Unpack for $name {
                 const FORMAT: Format = Format::$name;
-                type Class = $class;
+                type CodeClass = $class;
 
                 #[inline(always)]
-                fn header<S: Simd>($hb: Block<S>) -> Header<S> $header
+                fn header<S: Simd>($hb: PanelBlock<S>) -> Header<S> $header
 
                 #[inline(always)]
-                fn codes<S: Simd>($b: Block<S>, $run: usize, $word: usize) -> S::I $codes
+                fn codes<S: Simd>($b: PanelBlock<S>, $run: usize, $word: usize) -> S::I $codes
 
                 $(#[inline(always)]
                 fn scale<S: Simd>($s: S, $h: &Header<S>, $group: usize) -> (S::F, S::F) $scale)?
@@ -291,7 +291,7 @@ formats! {
 
 /// Q4_K's and Q5_K's 12 bytes, as eight scales and then eight minima.
 #[inline(always)]
-fn six_bit_header<S: Simd>(b: Block<S>) -> Header<S> {
+fn six_bit_header<S: Simd>(b: PanelBlock<S>) -> Header<S> {
     let late_scales = join(b.s, b.bits(4, 2, 0, 4), b.bits(4, 0, 6, 2), 4);
     let late_minima = join(b.s, b.bits(4, 2, 4, 4), b.bits(4, 1, 6, 2), 4);
     less_minimum(b, 0, [b.bits(4, 0, 0, 6), late_scales, b.bits(4, 1, 0, 6), late_minima])

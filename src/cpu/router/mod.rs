@@ -36,11 +36,11 @@ pub(super) unsafe fn run<S: Simd>(
         s.run(
             #[inline(always)]
             || {
-                let (row, picks) = (spec.experts.div_ceil(LANES), spec.k.div_ceil(LANES));
+                let (row, slots) = (spec.experts.div_ceil(LANES), spec.k.div_ceil(LANES));
                 let sizes = [needs_scores(spec), spec.bias.is_some(), spec.groups.is_some()]
                     .map(|is_needed| if is_needed { row } else { 0 });
                 let mut vectors = Vectors::new();
-                let vectors = vectors.zeroed(row + sizes.iter().sum::<usize>() + picks);
+                let vectors = vectors.zeroed(row + sizes.iter().sum::<usize>() + slots);
                 let (logits, rest) = vectors.split_at_mut(row);
                 let (scores, rest) = rest.split_at_mut(sizes[0]);
                 let (bias, rest) = rest.split_at_mut(sizes[1]);
@@ -67,7 +67,7 @@ pub(super) unsafe fn run<S: Simd>(
                             );
                             token.route(s, spec);
                             let (weights, ids) =
-                                (weights.run(t * spec.k, 1), ids.run(t * spec.k, 1));
+                                (weights.strided(t * spec.k, 1), ids.strided(t * spec.k, 1));
                             for (slot, (&id, &weight)) in
                                 token.best.iter().zip(floats(token.picked)).enumerate()
                             {
@@ -82,7 +82,7 @@ pub(super) unsafe fn run<S: Simd>(
     });
 }
 
-/// Whether every expert's score is needed, and not only those of the picks.
+/// Whether every expert's score is needed, and not only those of the picked ones.
 #[inline(always)]
 fn needs_scores(spec: &RouterSpec) -> bool {
     spec.bias.is_some()

@@ -4,7 +4,7 @@
 //! combined in f64. That bounds the rounding error at any length, and lets threads share one long
 //! row with no change in the bits.
 
-use super::Call;
+use super::SoftmaxCall;
 use crate::cpu::buffer::row_of;
 use crate::cpu::math;
 use crate::cpu::simd::{LANES, Lanes, Simd};
@@ -16,23 +16,23 @@ pub(super) const CHUNK_VECTORS: usize = CHUNK / LANES;
 /// A chunk's weights are `exp(logit - max)`. If `max` is `+inf`, they are 1 for each NaN or `+inf`
 /// and 0 elsewhere.
 #[derive(Clone, Copy)]
-pub(super) struct Mass {
+pub(super) struct MaxAndSum {
     pub max: f32,
     sum: f32,
 }
 
-pub(super) const NO_MASS: Mass = Mass { max: f32::MIN, sum: 0.0 };
+pub(super) const NO_ENTRIES: MaxAndSum = MaxAndSum { max: f32::MIN, sum: 0.0 };
 
-/// A whole row's mass. `total` is NaN if the row is.
+/// A whole row's maximum and the sum of its weights. `total` is NaN if the row is.
 #[derive(Clone, Copy)]
-pub(super) struct Norm {
+pub(super) struct Normalizer {
     max: f32,
     total: f64,
 }
 
-impl Norm {
+impl Normalizer {
     #[inline(always)]
-    pub(super) fn of(call: Call, row: usize, chunks: &[Mass]) -> Self {
+    pub(super) fn of(call: SoftmaxCall, row: usize, chunks: &[MaxAndSum]) -> Self {
         let (max, total) = match (chunks, &call.spec.sinks) {
             ([only], None) => (only.max, only.sum.into()),
             _ => Self::combine(call, row, chunks),
@@ -45,19 +45,19 @@ impl Norm {
         Self { max, total }
     }
 
-    fn combine(call: Call, row: usize, chunks: &[Mass]) -> (f32, f64) {
-        let sink = call.sink(row).map_or(NO_MASS, |sink| match sink as f32 {
-            f32::NEG_INFINITY => NO_MASS,
-            max => Mass { max: if max.is_nan() { f32::INFINITY } else { max }, sum: 1.0 },
+    fn combine(call: SoftmaxCall, row: usize, chunks: &[MaxAndSum]) -> (f32, f64) {
+        let sink = call.sink(row).map_or(NO_ENTRIES, |sink| match sink as f32 {
+            f32::NEG_INFINITY => NO_ENTRIES,
+            max => MaxAndSum { max: if max.is_nan() { f32::INFINITY } else { max }, sum: 1.0 },
         });
         let max = chunks.iter().fold(sink.max, |max, chunk| max.max(chunk.max));
         let all = chunks.iter().chain([&sink]);
-        (max, all.map(|mass| f64::from(mass.sum) * relative(mass.max, max)).sum())
+        (max, all.map(|partial| f64::from(partial.sum) * relative(partial.max, max)).sum())
     }
 
     /// Turns `chunk`'s weights into results.
     #[inline(always)]
-    pub(super) fn factor(self, chunk: Mass) -> f32 {
+    pub(super) fn factor(self, chunk: MaxAndSum) -> f32 {
         (relative(chunk.max, self.max) / self.total) as f32
     }
 }
@@ -101,7 +101,7 @@ pub(super) struct Chunk {
 
 impl Chunk {
     #[inline(always)]
-    pub(super) fn new(call: Call, row: usize, index: usize) -> Self {
+    pub(super) fn new(call: SoftmaxCall, row: usize, index: usize) -> Self {
         let first = index * CHUNK;
         let len = CHUNK.min(call.spec.len - first);
         Self { row, first, len, included: len.min(call.spec.limit(row).saturating_sub(first)) }
@@ -117,7 +117,7 @@ impl Chunk {
     pub(super) fn load<S: Simd>(
         self,
         s: S,
-        call: Call,
+        call: SoftmaxCall,
         values: &mut [Lanes],
         masks: &mut [Lanes],
     ) -> f32 {
@@ -149,16 +149,16 @@ impl Chunk {
     pub(super) fn weigh<S: Simd>(
         self,
         s: S,
-        call: Call,
+        call: SoftmaxCall,
         max: f32,
         (values, masks): (&mut [Lanes], &mut [Lanes]),
         ahead: [*const u8; 2],
-    ) -> Mass {
+    ) -> MaxAndSum {
         let step = LANES * call.spec.xs.dtype.size_in_bytes();
         let sum =
             exponentiate(s, &mut values[..self.vectors()], max, !call.spec.log, (ahead, step));
         if !sum.is_nan() {
-            return Mass { max, sum };
+            return MaxAndSum { max, sum };
         }
         s.run(
             #[inline(always)]
@@ -170,14 +170,14 @@ impl Chunk {
                     s.store(lanes, s.select(finite, s.splat(0.0), s.splat(1.0)));
                     sums = s.add(sums, s.load(lanes));
                 }
-                Mass { max: f32::INFINITY, sum: s.reduce_sum(sums) }
+                MaxAndSum { max: f32::INFINITY, sum: s.reduce_sum(sums) }
             },
         )
     }
 
     /// Where the chunk's input and output would start, `entries` further on in memory.
     #[inline(always)]
-    pub(super) fn ahead(self, call: Call, entries: usize) -> [*const u8; 2] {
+    pub(super) fn ahead(self, call: SoftmaxCall, entries: usize) -> [*const u8; 2] {
         let (spec, skip) = (call.spec, self.first + entries);
         let xs = call.buffers[spec.xs.buffer].address(spec.xs.start(self.row) + skip);
         [xs, call.out.address(spec.out.start(self.row) + self.first)]
@@ -188,9 +188,9 @@ impl Chunk {
     pub(super) fn emit<S: Simd>(
         self,
         s: S,
-        call: Call,
-        mass: Mass,
-        norm: Norm,
+        call: SoftmaxCall,
+        partial: MaxAndSum,
+        norm: Normalizer,
         values: &mut [Lanes],
     ) {
         let mut factor = 1.0;
@@ -200,14 +200,14 @@ impl Chunk {
                 s.store(lanes, s.sub(s.sub(s.load(lanes), s.splat(norm.max)), log_total));
             }
         } else {
-            factor = norm.factor(mass);
+            factor = norm.factor(partial);
         }
         self.write(s, call, values, factor);
     }
 
     /// Writes `values * factor`, and `0 * factor` past the limit.
     #[inline(always)]
-    pub(super) fn write<S: Simd>(self, s: S, call: Call, values: &[Lanes], factor: f32) {
+    pub(super) fn write<S: Simd>(self, s: S, call: SoftmaxCall, values: &[Lanes], factor: f32) {
         let out = call.out.row(&call.spec.out, self.row).skip(self.first);
         let written = self.len.min(self.vectors() * LANES);
         // SAFETY: the chunk lies within its row, and one job has it.

@@ -1,7 +1,7 @@
 //! Softmax along an inner dimension: each lane is one of several neighbouring rows, so memory is
 //! read in runs and nothing is summed across lanes.
 
-use super::Call;
+use super::SoftmaxCall;
 use super::tiles::{self, MIN_INNER, Tile};
 use crate::cpu::math;
 use crate::cpu::simd::{LANES, Lanes, Simd};
@@ -23,7 +23,7 @@ pub(super) fn suits(spec: &SoftmaxSpec) -> bool {
     spec.inner > 1 && spec.len <= MAX_LEN && (spec.inner >= MIN_INNER || spec.len < LANES)
 }
 
-pub(super) fn run<S: Simd>(s: S, call: Call) {
+pub(super) fn run<S: Simd>(s: S, call: SoftmaxCall) {
     let spec = call.spec;
     let width = (TILE_VECTORS / spec.len).clamp(MIN_WIDTH, MAX_WIDTH);
     let views = [&spec.xs, &spec.out, spec.mask.as_ref().unwrap_or(&spec.out)];
@@ -40,7 +40,7 @@ pub(super) fn run<S: Simd>(s: S, call: Call) {
 }
 
 #[inline(always)]
-fn one_tile<S: Simd>(s: S, call: Call, tile: Tile, scratch: &mut [Lanes]) {
+fn one_tile<S: Simd>(s: S, call: SoftmaxCall, tile: Tile, scratch: &mut [Lanes]) {
     let (spec, count, width) = (call.spec, tile.count, tile.count.div_ceil(LANES));
     let scratch = &mut scratch[..width * spec.valid_len];
     let mut maxima = [s.splat(f32::MIN); MAX_WIDTH];

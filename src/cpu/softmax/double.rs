@@ -1,7 +1,7 @@
 //! Softmax in F64: a pass for the maximum, one for the weights and their sum, and one to scale.
 //! A strip that is too long to hold waits in the output between them.
 
-use super::Call;
+use super::SoftmaxCall;
 use super::strips::{self, Strip, Sums, View};
 use crate::cpu::buffer::row_of;
 use crate::cpu::math;
@@ -9,7 +9,7 @@ use crate::cpu::simd::Simd;
 
 const EXCLUDED: f64 = f64::NEG_INFINITY;
 
-pub(super) fn run<S: Simd>(s: S, call: Call) {
+pub(super) fn run<S: Simd>(s: S, call: SoftmaxCall) {
     let spec = call.spec;
     strips::for_each(
         s,
@@ -23,7 +23,7 @@ pub(super) fn run<S: Simd>(s: S, call: Call) {
 
 /// Turns the inputs of a strip, from entry `first` on, into logits.
 #[inline(never)]
-fn to_logits(call: Call, strip: Strip, first: usize, values: &mut [f64]) {
+fn to_logits(call: SoftmaxCall, strip: Strip, first: usize, values: &mut [f64]) {
     let spec = call.spec;
     for column in 0..strip.rows {
         let row = strip.row(column);
@@ -66,7 +66,7 @@ fn shift(logit: f64, max: f64) -> f64 {
 #[inline(always)]
 unsafe fn one_strip<S: Simd>(
     s: S,
-    call: Call,
+    call: SoftmaxCall,
     strip: Strip,
     [xs, out]: [View; 2],
     scratch: &mut [f64],

@@ -21,7 +21,7 @@ const PARALLEL_ENTRIES: usize = 8192;
 
 /// A call's spec and memory. Only [`run`] makes one, so the spec's views lie within the buffers.
 #[derive(Clone, Copy)]
-struct Call<'a> {
+struct SoftmaxCall<'a> {
     spec: &'a SoftmaxSpec,
     buffers: &'a [Buffer],
     out: Buffer,
@@ -33,7 +33,7 @@ struct Call<'a> {
 /// `buffers` are the live storages that `spec` was validated against. `out` is writable, holds
 /// `spec.out`, and no one else uses it.
 pub(super) unsafe fn run<S: Simd>(s: S, spec: &SoftmaxSpec, buffers: &[Buffer], out: Buffer) {
-    let call = Call { spec, buffers, out };
+    let call = SoftmaxCall { spec, buffers, out };
     if spec.rows == 0 || spec.len == 0 {
     } else if spec.xs.dtype == DType::F64 {
         double::run(s, call);
@@ -50,7 +50,7 @@ fn is_parallel(spec: &SoftmaxSpec) -> bool {
     spec.rows * spec.len >= PARALLEL_ENTRIES
 }
 
-impl Call<'_> {
+impl SoftmaxCall<'_> {
     fn parallel(self) -> bool {
         is_parallel(self.spec)
     }

@@ -3,10 +3,10 @@
 
 use std::ops::Range;
 
-use super::Call;
+use super::SoftmaxCall;
 use super::chunk::{CHUNK, exponentiate};
 use super::rows::{self, BATCH_ROWS};
-use crate::cpu::buffer::Run;
+use crate::cpu::buffer::Strided;
 use crate::cpu::scratch::Vectors;
 use crate::cpu::simd::{LANES, Lanes, Simd, floats, floats_mut};
 use crate::cpu::{math, pool};
@@ -15,7 +15,7 @@ use crate::spec::{Rows, SoftmaxSpec};
 /// Entries in a batch of rows that are shorter than a vector.
 const BATCH_ENTRIES: usize = 320;
 
-pub(super) fn suits(call: Call) -> bool {
+pub(super) fn suits(call: SoftmaxCall) -> bool {
     let spec = call.spec;
     let is_packed =
         |view: &Rows| view.step == 1 && view.axes.iter().all(|axis| *axis == (spec.rows, spec.len));
@@ -28,7 +28,7 @@ pub(super) fn suits(call: Call) -> bool {
         && is_packed(&spec.out)
 }
 
-pub(super) fn run<S: Simd>(s: S, call: Call) {
+pub(super) fn run<S: Simd>(s: S, call: SoftmaxCall) {
     if !call.parallel() {
         return share(s, call, 0..call.spec.rows);
     }
@@ -38,7 +38,7 @@ pub(super) fn run<S: Simd>(s: S, call: Call) {
     });
 }
 
-fn share<S: Simd>(s: S, call: Call, rows: Range<usize>) {
+fn share<S: Simd>(s: S, call: SoftmaxCall, rows: Range<usize>) {
     let (spec, len) = (call.spec, call.spec.len);
     let batch = match rows.len() {
         1 => 1,
@@ -50,17 +50,17 @@ fn share<S: Simd>(s: S, call: Call, rows: Range<usize>) {
         if is_flat { 3 * ((batch * len).div_ceil(LANES) + 1) } else { batch * len.div_ceil(LANES) };
     let mut scratch = Vectors::new();
     let scratch = scratch.zeroed(vectors);
-    let runs = [call.buffers[spec.xs.buffer].row(&spec.xs, 0), call.out.row(&spec.out, 0)];
+    let starts = [call.buffers[spec.xs.buffer].row(&spec.xs, 0), call.out.row(&spec.out, 0)];
     // SAFETY: the rows are the call's, and this job alone has them.
     let done = unsafe {
         match is_flat {
             true => s.run(
                 #[inline(always)]
-                || flat(s, spec, runs, rows.clone(), batch, scratch),
+                || flat(s, spec, starts, rows.clone(), batch, scratch),
             ),
             false => s.run(
                 #[inline(always)]
-                || row_by_row(s, spec, runs, rows.clone(), batch, scratch),
+                || row_by_row(s, spec, starts, rows.clone(), batch, scratch),
             ),
         }
     };
@@ -78,7 +78,7 @@ fn share<S: Simd>(s: S, call: Call, rows: Range<usize>) {
 unsafe fn row_by_row<S: Simd>(
     s: S,
     spec: &SoftmaxSpec,
-    [xs, out]: [Run; 2],
+    [xs, out]: [Strided; 2],
     rows: Range<usize>,
     batch: usize,
     values: &mut [Lanes],
@@ -87,7 +87,7 @@ unsafe fn row_by_row<S: Simd>(
     let step = LANES * spec.xs.dtype.size_in_bytes();
     while first < rows.end {
         let (count, mut totals) = (batch.min(rows.end - first), [0.0; BATCH_ROWS]);
-        let at = |start: Run, i: usize| start.adjacent().skip((first + i) * len);
+        let at = |start: Strided, i: usize| start.adjacent().skip((first + i) * len);
         for (i, max) in totals[..count].iter_mut().enumerate() {
             let logits = &mut values[i * stride..][..stride];
             // SAFETY: the caller's promise.
@@ -119,7 +119,7 @@ unsafe fn row_by_row<S: Simd>(
 unsafe fn flat<S: Simd>(
     s: S,
     spec: &SoftmaxSpec,
-    [xs, out]: [Run; 2],
+    [xs, out]: [Strided; 2],
     rows: Range<usize>,
     batch: usize,
     scratch: &mut [Lanes],

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Mutex;
 
-use super::Call;
-use super::chunk::{CHUNK, CHUNK_VECTORS, Chunk, Mass, NO_MASS, Norm};
+use super::SoftmaxCall;
+use super::chunk::{CHUNK, CHUNK_VECTORS, Chunk, MaxAndSum, NO_ENTRIES, Normalizer};
 use crate::cpu::pool;
 use crate::cpu::simd::{LANES, Lanes, Simd};
 use crate::spec::SoftmaxSpec;
@@ -24,23 +24,23 @@ struct Scratch {
 }
 
 impl Scratch {
-    fn new(call: Call, vectors: usize) -> Self {
+    fn new(call: SoftmaxCall, vectors: usize) -> Self {
         let masks = if call.spec.mask.is_some() { vectors.min(CHUNK_VECTORS) } else { 0 };
         Self { values: vec![Lanes::ZERO; vectors], masks: vec![Lanes::ZERO; masks] }
     }
 
-    fn holds_row(&self, call: Call) -> bool {
+    fn holds_row(&self, call: SoftmaxCall) -> bool {
         self.values.len() * LANES >= call.spec.len
     }
 }
 
 /// The jobs that a call should have, at least.
-fn wanted_jobs(call: Call) -> usize {
+fn wanted_jobs(call: SoftmaxCall) -> usize {
     if call.parallel() && pool::threads() > 1 { pool::threads() * JOBS_PER_THREAD } else { 1 }
 }
 
 /// Rows in a job.
-pub(super) fn per_job(call: Call) -> usize {
+pub(super) fn per_job(call: SoftmaxCall) -> usize {
     call.spec.rows.div_ceil(wanted_jobs(call)).min(JOB_ENTRIES.div_ceil(call.spec.len))
 }
 
@@ -49,7 +49,7 @@ pub(super) fn batch(spec: &SoftmaxSpec) -> usize {
     (CHUNK_VECTORS / spec.len.div_ceil(LANES)).clamp(1, BATCH_ROWS).min(spec.rows)
 }
 
-pub(super) fn run<S: Simd>(s: S, call: Call) {
+pub(super) fn run<S: Simd>(s: S, call: SoftmaxCall) {
     let (rows, len) = (call.spec.rows, call.spec.len);
     let chunks = len.div_ceil(CHUNK);
     if rows < wanted_jobs(call) && chunks >= JOBS_PER_THREAD * 2 {
@@ -64,45 +64,58 @@ pub(super) fn run<S: Simd>(s: S, call: Call) {
         }
         let keeps = chunks <= KEPT_CHUNKS && !parks(call) && !call.spec.log;
         let mut scratch = Scratch::new(call, if keeps { len } else { CHUNK }.div_ceil(LANES));
-        let mut masses = vec![NO_MASS; chunks];
+        let mut partials = vec![NO_ENTRIES; chunks];
         for row in shares.flatten() {
-            weigh_chunks(s, call, row, 0, &mut masses, &mut scratch);
-            emit_chunks(s, call, row, 0, &masses, Norm::of(call, row, &masses), &mut scratch);
+            weigh_chunks(s, call, row, 0, &mut partials, &mut scratch);
+            emit_chunks(
+                s,
+                call,
+                row,
+                0,
+                &partials,
+                Normalizer::of(call, row, &partials),
+                &mut scratch,
+            );
         }
     });
 }
 
 /// Rows of one chunk.
-pub(super) fn short_rows<S: Simd>(s: S, call: Call, rows: Range<usize>) {
+pub(super) fn short_rows<S: Simd>(s: S, call: SoftmaxCall, rows: Range<usize>) {
     let (batch, stride) = (batch(call.spec), call.spec.len.div_ceil(LANES));
     let mut scratch = Scratch::new(call, batch * stride);
     let (values, masks) = (&mut scratch.values[..], &mut scratch.masks[..]);
     s.run(
         #[inline(always)]
         move || {
-            let mut masses = [NO_MASS; BATCH_ROWS];
+            let mut partials = [NO_ENTRIES; BATCH_ROWS];
             for first in rows.clone().step_by(batch) {
-                let masses = &mut masses[..batch.min(rows.end - first)];
-                for (i, mass) in masses.iter_mut().enumerate() {
-                    mass.max = Chunk::new(call, first + i, 0).load(
+                let partials = &mut partials[..batch.min(rows.end - first)];
+                for (i, partial) in partials.iter_mut().enumerate() {
+                    partial.max = Chunk::new(call, first + i, 0).load(
                         s,
                         call,
                         &mut values[i * stride..],
                         masks,
                     );
                 }
-                for (i, mass) in masses.iter_mut().enumerate() {
+                for (i, partial) in partials.iter_mut().enumerate() {
                     let chunk = Chunk::new(call, first + i, 0);
                     let ahead = chunk.ahead(call, batch * chunk.len);
-                    *mass =
-                        chunk.weigh(s, call, mass.max, (&mut values[i * stride..], masks), ahead);
+                    *partial = chunk.weigh(
+                        s,
+                        call,
+                        partial.max,
+                        (&mut values[i * stride..], masks),
+                        ahead,
+                    );
                 }
-                for (i, &mass) in masses.iter().enumerate() {
-                    let norm = Norm::of(call, first + i, &[mass]);
+                for (i, &partial) in partials.iter().enumerate() {
+                    let norm = Normalizer::of(call, first + i, &[partial]);
                     Chunk::new(call, first + i, 0).emit(
                         s,
                         call,
-                        mass,
+                        partial,
                         norm,
                         &mut values[i * stride..],
                     );
@@ -114,17 +127,17 @@ pub(super) fn short_rows<S: Simd>(s: S, call: Call, rows: Range<usize>) {
 
 /// Whether a long row's weights can wait in the output until its total is known. If not, they
 /// wait in a scratch that holds the whole row, or are computed again.
-fn parks(call: Call) -> bool {
+fn parks(call: SoftmaxCall) -> bool {
     !call.spec.log && call.out.row(&call.spec.out, 0).adjacent_f32().is_some()
 }
 
-/// Finds the masses of `row`'s chunks from number `first` on.
+/// Finds the maximum and the sum of each of `row`'s chunks from number `first` on.
 fn weigh_chunks<S: Simd>(
     s: S,
-    call: Call,
+    call: SoftmaxCall,
     row: usize,
     first: usize,
-    masses: &mut [Mass],
+    partials: &mut [MaxAndSum],
     scratch: &mut Scratch,
 ) {
     let kept = scratch.holds_row(call);
@@ -132,11 +145,11 @@ fn weigh_chunks<S: Simd>(
     s.run(
         #[inline(always)]
         move || {
-            for (index, mass) in (first..).zip(masses) {
+            for (index, partial) in (first..).zip(partials) {
                 let chunk = Chunk::new(call, row, index);
                 let values = &mut values[if kept { index * CHUNK_VECTORS } else { 0 }..];
                 let max = chunk.load(s, call, values, masks);
-                *mass = chunk.weigh(s, call, max, (values, masks), chunk.ahead(call, chunk.len));
+                *partial = chunk.weigh(s, call, max, (values, masks), chunk.ahead(call, chunk.len));
                 if parks(call) {
                     chunk.write(s, call, values, 1.0);
                 }
@@ -147,11 +160,11 @@ fn weigh_chunks<S: Simd>(
 
 fn emit_chunks<S: Simd>(
     s: S,
-    call: Call,
+    call: SoftmaxCall,
     row: usize,
     first: usize,
-    masses: &[Mass],
-    norm: Norm,
+    partials: &[MaxAndSum],
+    norm: Normalizer,
     scratch: &mut Scratch,
 ) {
     let kept = scratch.holds_row(call);
@@ -159,12 +172,12 @@ fn emit_chunks<S: Simd>(
     s.run(
         #[inline(always)]
         move || {
-            for (index, &mass) in (first..).zip(masses) {
+            for (index, &partial) in (first..).zip(partials) {
                 let chunk = Chunk::new(call, row, index);
                 let values = &mut values[if kept { index * CHUNK_VECTORS } else { 0 }..];
                 let out = call.out.row(&call.spec.out, row).skip(chunk.first);
                 if let Some(parked) = out.adjacent_f32().filter(|_| parks(call)) {
-                    let factor = norm.factor(mass);
+                    let factor = norm.factor(partial);
                     // SAFETY: the chunk lies within its row, has been written, and one job has it.
                     let parked = unsafe { std::slice::from_raw_parts_mut(parked, chunk.len) };
                     parked.iter_mut().for_each(|weight| *weight *= factor);
@@ -176,16 +189,16 @@ fn emit_chunks<S: Simd>(
                         chunk.weigh(s, call, max, (values, masks), chunk.ahead(call, chunk.len));
                     }
                 }
-                chunk.emit(s, call, mass, norm, values);
+                chunk.emit(s, call, partial, norm, values);
             }
         },
     );
 }
 
 /// One row on all threads, each with a share of `per_job` chunks.
-fn shared_row<S: Simd>(s: S, call: Call, row: usize, per_job: usize) {
-    let mut masses = vec![NO_MASS; call.spec.len.div_ceil(CHUNK)];
-    let shares: Vec<_> = masses.chunks_mut(per_job).map(Mutex::new).collect();
+fn shared_row<S: Simd>(s: S, call: SoftmaxCall, row: usize, per_job: usize) {
+    let mut partials = vec![NO_ENTRIES; call.spec.len.div_ceil(CHUNK)];
+    let shares: Vec<_> = partials.chunks_mut(per_job).map(Mutex::new).collect();
     pool::run_pinned(shares.len(), &|job| {
         let mut share = shares[job].lock().expect("one job has each share");
         weigh_chunks(
@@ -198,9 +211,9 @@ fn shared_row<S: Simd>(s: S, call: Call, row: usize, per_job: usize) {
         );
     });
     drop(shares);
-    let norm = Norm::of(call, row, &masses);
-    pool::run_pinned(masses.len().div_ceil(per_job), &|job| {
-        let share = &masses[job * per_job..masses.len().min((job + 1) * per_job)];
+    let norm = Normalizer::of(call, row, &partials);
+    pool::run_pinned(partials.len().div_ceil(per_job), &|job| {
+        let share = &partials[job * per_job..partials.len().min((job + 1) * per_job)];
         emit_chunks(
             s,
             call,

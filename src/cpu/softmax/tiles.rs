@@ -1,6 +1,6 @@
 //! Cuts a softmax's rows into tiles, for the kernels that give each row a lane.
 
-use crate::cpu::buffer::{Buffer, Run};
+use crate::cpu::buffer::{Buffer, Strided};
 use crate::cpu::pool;
 use crate::cpu::simd::LANES;
 use crate::spec::{Rows, SoftmaxSpec};
@@ -52,8 +52,9 @@ impl Tile {
 
     /// Given an index, that entry of each row.
     #[inline(always)]
-    pub fn entries(self, buffer: Buffer, view: &Rows) -> impl Fn(usize) -> Run + use<> {
-        let (first, step) = (buffer.run(view.start(self.first), self.distance(view)), view.step);
+    pub fn entries(self, buffer: Buffer, view: &Rows) -> impl Fn(usize) -> Strided + use<> {
+        let (first, step) =
+            (buffer.strided(view.start(self.first), self.distance(view)), view.step);
         move |index| first.moved(index * step)
     }
 }

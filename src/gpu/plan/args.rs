@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use candle_core::{DType, Result, bail};
 
-use crate::spec::{Activation, Curve, Rows, Scoring};
+use crate::spec::{Activation, ActivationParams, Rows, Scoring};
 
 /// A struct that has a twin of the same name and fields in device code.
 pub(crate) trait DeviceStruct: Pod {
@@ -84,7 +84,7 @@ pub(crate) fn scoring_code(scoring: Scoring) -> u32 {
 
 device_struct! {
     /// An activation for `kernels/shared/matmul/activation.h`. All zeros is none.
-    pub(crate) struct DeviceCurve {
+    pub(crate) struct DeviceActivation {
         shape: u32,
         linear: f32,
         cubic: f32,
@@ -93,9 +93,9 @@ device_struct! {
     }
 }
 
-impl DeviceCurve {
+impl DeviceActivation {
     pub fn new(activation: Activation) -> Self {
-        let Curve { linear, cubic, limit, shift } = activation.curve();
+        let ActivationParams { linear, cubic, limit, shift } = activation.params();
         Self {
             shape: if activation == Activation::Relu2 { 2 } else { 1 },
             linear,

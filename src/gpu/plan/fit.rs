@@ -23,7 +23,7 @@ impl Plan {
             for Launch { kernel, threads, .. } in &plan.launches {
                 let mut most = allowed(kernel, *threads)?;
                 if let Some(twin) = kernel.twin {
-                    let twin = Kernel::new(kernel.family, kernel.variant, twin);
+                    let twin = Kernel::new(kernel.set, kernel.variant, twin);
                     most = most.min(allowed(&twin, *threads)?);
                 }
                 if most >= *threads {

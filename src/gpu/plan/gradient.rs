@@ -2,19 +2,19 @@
 
 use candle_core::{DType, Result};
 
-use super::args::{DeviceCurve, DeviceRows, device_struct, real_bits, scoring_code};
+use super::args::{DeviceActivation, DeviceRows, device_struct, real_bits, scoring_code};
 use super::matmul::{check_size, gradient as products};
 use super::{Args, Binding, Buffer, Kernel, Launch, Plan, Target, WARP};
-use crate::gpu::family::{GRADIENT, SOFTMAX_GRADIENT, SOFTMAX_GRADIENT_F64};
+use crate::gpu::sources::{GRADIENT, SOFTMAX_GRADIENT, SOFTMAX_GRADIENT_F64};
 use crate::spec::{
     ActivationSpec, GradientSpec, NonFinite, RouterGradientSpec, Rows, SoftmaxGradientSpec,
 };
 
-/// In a block whose warps or teams each have a row.
+/// In a block whose warps or parts of warps each have a row.
 const THREADS: usize = 128;
 const WARPS: usize = THREADS / WARP as usize;
 /// The most threads that share a row of a softmax.
-const LARGEST_TEAM: usize = 512;
+const MOST_ROW_THREADS: usize = 512;
 const ENTRIES_PER_THREAD: usize = 8;
 /// Rows this short that lie side by side get a thread each, so that a warp reads across them.
 const LONGEST_COLUMN: usize = 1024;
@@ -57,7 +57,7 @@ device_struct! {
         is_causal: u32,
         needs_logits: u32,
         wanted: u32,
-        team: u32,
+        row_threads: u32,
     }
 }
 
@@ -66,21 +66,22 @@ fn softmax(spec: &SoftmaxGradientSpec, out: Buffer, target: &Target) -> Result<L
     let forward = &spec.forward;
     let is_double = spec.out_dtype == DType::F64;
     let bits = |value| real_bits(value, is_double);
-    let team = match forward.len {
+    let row_threads = match forward.len {
         ..=LONGEST_COLUMN if forward.inner >= WARP as usize => 1,
-        len => {
-            len.div_ceil(ENTRIES_PER_THREAD).next_power_of_two().min(target.threads(LARGEST_TEAM))
-        }
+        len => len
+            .div_ceil(ENTRIES_PER_THREAD)
+            .next_power_of_two()
+            .min(target.threads(MOST_ROW_THREADS)),
     };
-    let threads = if team > WARP as usize { team } else { THREADS };
-    let (family, variant) =
+    let threads = if row_threads > WARP as usize { row_threads } else { THREADS };
+    let (set, variant) =
         if is_double { (&SOFTMAX_GRADIENT_F64, "f64") } else { (&SOFTMAX_GRADIENT, "f32") };
     let [mask, slopes, sinks] =
         [&forward.mask, &forward.slopes, &forward.sinks].map(Option::as_ref);
     let inputs = [Some(&forward.xs), mask, slopes, sinks, Some(&spec.ys), Some(&spec.grads)];
     Ok(Launch {
-        kernel: Kernel::new(family, variant, "softmax_gradient"),
-        grid: [forward.rows.div_ceil(threads / team), 1, 1],
+        kernel: Kernel::new(set, variant, "softmax_gradient"),
+        grid: [forward.rows.div_ceil(threads / row_threads), 1, 1],
         threads: threads as u32,
         shared_bytes: WARP * size_of::<f64>() as u32,
         args: Args::new(&SoftmaxGradientArgs {
@@ -103,7 +104,7 @@ fn softmax(spec: &SoftmaxGradientSpec, out: Buffer, target: &Target) -> Result<L
             is_causal: forward.causal.into(),
             needs_logits: spec.needs_logits().into(),
             wanted: spec.wanted as u32,
-            team: team as u32,
+            row_threads: row_threads as u32,
         }),
         bindings: inputs.map(Binding::optional).into_iter().chain([Binding::Write(out)]).collect(),
     })
@@ -157,7 +158,7 @@ device_struct! {
         weights: DeviceRows,
         grads: DeviceRows,
         pairs: u64,
-        curve: DeviceCurve,
+        activation: DeviceActivation,
         width: u32,
         is_gated: u32,
         unused: u32,
@@ -179,7 +180,7 @@ fn activation(spec: &ActivationSpec, out: Buffer, of_weights: Buffer) -> Result<
             weights: DeviceRows::optional(spec.weights.as_ref())?,
             grads: DeviceRows::optional(spec.grads.as_ref())?,
             pairs: spec.pairs as u64,
-            curve: DeviceCurve::new(spec.activation),
+            activation: DeviceActivation::new(spec.activation),
             width: check_size("columns", spec.width)?,
             is_gated: spec.gate.is_some().into(),
             unused: 0,

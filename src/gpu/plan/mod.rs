@@ -14,7 +14,7 @@ mod target;
 
 use candle_core::{DType, Result, bail};
 
-use super::family::Family;
+use super::sources::KernelSet;
 use crate::spec::{Rows, Spec};
 
 pub use args::Args;
@@ -62,8 +62,8 @@ impl Binding {
 #[derive(Clone, Debug)]
 pub struct Kernel {
     /// Where its source is.
-    pub family: &'static Family,
-    /// One of the family's variants.
+    pub set: &'static KernelSet,
+    /// One of the set's variants.
     pub variant: &'static str,
     /// The name given to `KERNEL`.
     pub name: String,
@@ -75,9 +75,9 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// The kernel `name` in one variant of `family`.
-    pub fn new(family: &'static Family, variant: &'static str, name: impl Into<String>) -> Self {
-        Self { family, variant, name: name.into(), cluster: 1, twin: None }
+    /// The kernel `name` in one variant of `set`.
+    pub fn new(set: &'static KernelSet, variant: &'static str, name: impl Into<String>) -> Self {
+        Self { set, variant, name: name.into(), cluster: 1, twin: None }
     }
 }
 

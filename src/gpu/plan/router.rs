@@ -1,11 +1,11 @@
-//! The router: one launch, with a warp for each token, or a block for long rows and many picks. See
+//! The router: one launch, with a warp for each token, or a block for long rows and a large k. See
 //! `kernels/shared/router.h` and `router_wide.h`.
 
 use candle_core::{DType, Result};
 
 use super::args::{DeviceRows, device_struct, scoring_code};
 use super::{Args, Binding, Kernel, Launch, Plan, Target, WARP};
-use crate::gpu::family::ROUTER;
+use crate::gpu::sources::ROUTER;
 use crate::spec::{GroupScore, RouterSpec};
 
 device_struct! {
@@ -30,8 +30,8 @@ device_struct! {
 const MOST_WARPS: usize = 4;
 /// What both vendors give a block without being asked for more.
 const SHARED_BYTES: usize = 32 << 10;
-/// A warp takes its picks one by one, and looks at its keys again for about every second one.
-const MOST_WARP_PICKS: usize = 128;
+/// A warp picks its experts one by one, and looks at its keys again for about every second one.
+const MOST_WARP_SLOTS: usize = 128;
 const WIDE_THREADS: usize = 256;
 /// The values of a digit in the wide kernel's radix search.
 const DIGITS: usize = 16;
@@ -47,7 +47,7 @@ pub(super) fn plan(spec: &RouterSpec, target: &Target) -> Result<Plan> {
     let (groups, keep) = spec.groups.map_or((0, 0), |groups| (groups.count, groups.keep));
     let warp_bytes = (spec.experts + groups + spec.k) * size_of::<u32>();
     let (name, blocks, per_block, threads, shared_bytes) =
-        if warp_bytes <= SHARED_BYTES && spec.k.max(keep) <= MOST_WARP_PICKS {
+        if warp_bytes <= SHARED_BYTES && spec.k.max(keep) <= MOST_WARP_SLOTS {
             let warps = (SHARED_BYTES / warp_bytes).min(MOST_WARPS).min(spec.tokens).max(1);
             let blocks = spec.tokens.div_ceil(warps).min(Target::MAX_GRID[0]);
             ("router", blocks, warps, warps as u32 * WARP, warps * warp_bytes)

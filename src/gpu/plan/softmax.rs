@@ -1,10 +1,10 @@
-//! Softmax: picks a team of threads for each row, by its length. See `kernels/shared/softmax.h`.
+//! Softmax: chooses how many threads share each row, by its length. See `kernels/shared/softmax.h`.
 
 use candle_core::{DType, Result, bail};
 
 use super::args::{DeviceRows, device_struct, real_bits};
 use super::{Args, Binding, Buffer, Kernel, Launch, Plan, Target, WARP};
-use crate::gpu::family::{SOFTMAX, SOFTMAX_F64};
+use crate::gpu::sources::{SOFTMAX, SOFTMAX_F64};
 use crate::spec::{NonFinite, SoftmaxSpec};
 
 device_struct! {
@@ -23,7 +23,7 @@ device_struct! {
         scale: u64,
         softcap: u64,
         flags: u32,
-        team: u32,
+        row_threads: u32,
         parts: u32,
         stashed: u32,
     }
@@ -32,7 +32,7 @@ device_struct! {
 const VECTOR_BYTES: usize = 16;
 /// The kernels' `WARP_HELD` vectors for each thread: enough loads in flight to cover their latency.
 const VECTORS_IN_FLIGHT: usize = 4;
-/// The block of `softmax_warp`, which holds several teams.
+/// The block of `softmax_warp`, which holds several rows.
 const WARP_KERNEL_THREADS: usize = 128;
 /// The largest block that holds its entries in registers.
 const MOST_HOLDERS: usize = 512;
@@ -61,25 +61,30 @@ enum Method {
 }
 
 /// How the rows are dealt out.
-struct Teams {
+struct RowDivision {
     method: Method,
     /// Threads for each row, and in a block.
-    team: usize,
+    row_threads: usize,
     threads: usize,
     columns: bool,
     /// Vectors that one block takes of a row.
     part: usize,
 }
 
-impl Teams {
+impl RowDivision {
     /// Depends on no stride, so that every layout sums in the same order.
     fn new(spec: &SoftmaxSpec, target: &Target, vectors: usize) -> Self {
         let most_threads = target.threads(if spec.xs.dtype == DType::F64 { 512 } else { 1024 });
         let [most_holders, part_threads] = [MOST_HOLDERS, PART_THREADS].map(|n| target.threads(n));
         let wanted = vectors.div_ceil(VECTORS_IN_FLIGHT);
-        let whole =
-            |method, team, threads| Self { method, team, threads, columns: false, part: vectors };
-        // A team of one thread already has its neighbours on the next rows.
+        let whole = |method, row_threads, threads| Self {
+            method,
+            row_threads,
+            threads,
+            columns: false,
+            part: vectors,
+        };
+        // A thread with a row of its own already has its neighbours on the next rows.
         let columns = spec.inner >= FEWEST_COLUMNS && wanted > 1;
         let warp = WARP as usize;
         if !columns && wanted <= warp {
@@ -110,33 +115,40 @@ impl Teams {
 
         let rows_in_block = if columns { warp } else { 1 };
         let (blocks, cores) = (spec.rows.div_ceil(rows_in_block), target.multiprocessors as usize);
-        let team = wanted.min(part_threads / rows_in_block);
+        let row_threads = wanted.min(part_threads / rows_in_block);
         let rows_on_chip =
             target.max_shared_bytes as usize / (vectors * VECTOR_BYTES + BLOCK_OVERHEAD);
         if !columns && blocks < cores && rows_on_chip >= 1 {
             return whole(Method::Sweep, most_threads, most_threads);
         }
         // Where two rows fit on chip, one block can write while the other reads.
-        let sweep = if columns { team } else { most_threads >> u32::from(rows_on_chip >= 2) };
+        let sweep =
+            if columns { row_threads } else { most_threads >> u32::from(rows_on_chip >= 2) };
         if vectors
             <= sweep * if blocks >= cores { MOST_VECTORS_IN_A_SWEEP } else { VECTORS_IN_FLIGHT }
         {
             return Self { columns, ..whole(Method::Sweep, sweep, sweep * rows_in_block) };
         }
-        let step = team * VECTORS_IN_FLIGHT;
+        let step = row_threads * VECTORS_IN_FLIGHT;
         let part = vectors
             .div_ceil((cores * PARTS_TO_FILL).div_ceil(blocks))
-            .min(team * MOST_VECTORS_IN_A_SWEEP)
+            .min(row_threads * MOST_VECTORS_IN_A_SWEEP)
             .max(vectors.div_ceil(Target::MAX_GRID[1]))
             .next_multiple_of(step);
-        Self { method: Method::Split, team, threads: team * rows_in_block, columns, part }
+        Self {
+            method: Method::Split,
+            row_threads,
+            threads: row_threads * rows_in_block,
+            columns,
+            part,
+        }
     }
 }
 
-/// Whether shared memory holds 32 rows of `vectors`, after a largest block's masses.
+/// Whether shared memory holds 32 rows of `vectors`, after a largest block's partial sums.
 fn columns_fit(vectors: usize, target: &Target) -> bool {
-    const MASS_BYTES: usize = 8 << 10;
-    vectors <= (target.max_shared_bytes as usize - MASS_BYTES) / (WARP as usize * VECTOR_BYTES)
+    const PARTIALS_BYTES: usize = 8 << 10;
+    vectors <= (target.max_shared_bytes as usize - PARTIALS_BYTES) / (WARP as usize * VECTOR_BYTES)
 }
 
 /// The `FLAG_` constants of `kernels/shared/softmax_row.h`, lowest bit first.
@@ -175,8 +187,8 @@ fn is_bare(spec: &SoftmaxSpec, vector: usize) -> bool {
 pub(super) fn plan(spec: &SoftmaxSpec, target: &Target) -> Result<Plan> {
     let dtype = spec.xs.dtype;
     let is_double = dtype == DType::F64;
-    let (family, real_bytes) = if is_double { (&SOFTMAX_F64, 8) } else { (&SOFTMAX, 4) };
-    if !family.dialects.contains(&target.dialect) {
+    let (set, real_bytes) = if is_double { (&SOFTMAX_F64, 8) } else { (&SOFTMAX, 4) };
+    if !set.dialects.contains(&target.dialect) {
         bail!("expected xs in F32, F16 or BF16 on Metal, got {dtype:?}")
     }
     let mut plan = Plan::default();
@@ -190,7 +202,8 @@ pub(super) fn plan(spec: &SoftmaxSpec, target: &Target) -> Result<Plan> {
 
     let vector = VECTOR_BYTES / dtype.size_in_bytes();
     let vectors = spec.len.div_ceil(vector);
-    let Teams { method, team, threads, columns, part } = Teams::new(spec, target, vectors);
+    let RowDivision { method, row_threads, threads, columns, part } =
+        RowDivision::new(spec, target, vectors);
     let parts = vectors.div_ceil(part);
     let slot_bytes = match method {
         Method::Warp => 0,
@@ -220,7 +233,7 @@ pub(super) fn plan(spec: &SoftmaxSpec, target: &Target) -> Result<Plan> {
         scale: bits(spec.scale),
         softcap: bits(spec.softcap.unwrap_or(1.0)),
         flags: flags(spec, columns),
-        team: team as u32,
+        row_threads: row_threads as u32,
         parts: parts as u32,
         stashed: stashed as u32,
     });
@@ -234,10 +247,10 @@ pub(super) fn plan(spec: &SoftmaxSpec, target: &Target) -> Result<Plan> {
         })
     };
     let launch = |name: &str, last: &[Binding]| Launch {
-        kernel: Kernel { cluster, ..Kernel::new(family, dtype.as_str(), name) },
-        grid: [spec.rows.div_ceil(threads / team), parts, 1],
+        kernel: Kernel { cluster, ..Kernel::new(set, dtype.as_str(), name) },
+        grid: [spec.rows.div_ceil(threads / row_threads), parts, 1],
         threads: threads as u32,
-        shared_bytes: (slot_bytes + stashed * (threads / team) * VECTOR_BYTES) as u32,
+        shared_bytes: (slot_bytes + stashed * (threads / row_threads) * VECTOR_BYTES) as u32,
         args: args.clone(),
         bindings: [&inputs(last), last].concat(),
     };
@@ -254,9 +267,9 @@ pub(super) fn plan(spec: &SoftmaxSpec, target: &Target) -> Result<Plan> {
         Method::Cluster => plan.push(launch(&format!("softmax_cluster{suffix}"), &[result])),
         Method::Sweep => plan.push(launch("softmax_sweep", &[result])),
         Method::Split => {
-            let masses = plan.scratch(spec.rows * parts * 2 * real_bytes);
-            plan.push(launch("softmax_partial", &[Binding::Write(masses)]));
-            plan.push(launch("softmax_finish", &[result, Binding::Read(masses)]));
+            let partials = plan.scratch(spec.rows * parts * 2 * real_bytes);
+            plan.push(launch("softmax_partial", &[Binding::Write(partials)]));
+            plan.push(launch("softmax_finish", &[result, Binding::Read(partials)]));
         }
     }
     Ok(plan)

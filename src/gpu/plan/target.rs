@@ -4,7 +4,7 @@ use std::{env, sync::LazyLock};
 
 use candle_core::{Result, bail};
 
-use crate::gpu::family::Dialect;
+use crate::gpu::sources::Dialect;
 
 /// Threads in a warp, which Metal calls a SIMD-group.
 pub const WARP: u32 = 32;

@@ -9,8 +9,8 @@ use std::sync::{LazyLock, Mutex, OnceLock};
 use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use candle_moe_ops::hooks::family::{Dialect, Family};
 use candle_moe_ops::hooks::plan::Target;
+use candle_moe_ops::hooks::sources::{Dialect, KernelSet};
 use libloading::Library;
 
 use super::{lint, own_file};
@@ -164,17 +164,17 @@ pub fn runtime() -> Result<&'static Unit> {
     })
 }
 
-/// One variant of `family`. A file in `models/` stands in for the one of that path in `kernels/`.
-pub fn unit(family: &Family, variant: &str, target: &Target) -> Result<&'static Unit> {
+/// One variant of `set`. A file in `models/` stands in for the one of that path in `kernels/`.
+pub fn unit(set: &KernelSet, variant: &str, target: &Target) -> Result<&'static Unit> {
     static UNITS: LazyLock<Mutex<HashMap<String, &'static Built>>> = LazyLock::new(Mutex::default);
     let Target { dialect, compute_capability, .. } = *target;
-    ensure!(family.dialects.contains(&dialect), "the family is not built for this dialect");
-    ensure!(family.variants.contains(&variant), "the family has no such variant");
-    let name = format!("{}-{dialect:?}{compute_capability}", family.unit(variant));
+    ensure!(set.dialects.contains(&dialect), "these kernels are not built for this dialect");
+    ensure!(set.variants.contains(&variant), "these kernels have no such variant");
+    let name = format!("{}-{dialect:?}{compute_capability}", set.unit(variant));
     let cell =
         *UNITS.lock().unwrap().entry(name.clone()).or_insert_with(|| Box::leak(Box::default()));
     once(cell, || {
-        let source = family.source(dialect, variant, |path| {
+        let source = set.source(dialect, variant, |path| {
             fs::read_to_string(own_file("models").join(path))
                 .or_else(|_| fs::read_to_string(own_file("kernels").join(path)))
         })?;

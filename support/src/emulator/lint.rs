@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 
 /// For both dialects.
 pub fn check_text(source: &str) -> Result<()> {
-    ensure!(!source.contains("#include \""), "files are joined by their family, not included");
+    ensure!(!source.contains("#include \""), "files are joined by their `KernelSet`, not included");
     ensure!(
         source.matches("__shared__").count() <= 1,
         "shared memory comes only from Thread::shared"

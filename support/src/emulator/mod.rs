@@ -13,8 +13,8 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use anyhow::{Context, ensure};
-use candle_moe_ops::hooks::family::{Dialect, Family};
 use candle_moe_ops::hooks::plan::{Binding, Buffer, Launch, Plan, Target};
+use candle_moe_ops::hooks::sources::{Dialect, KernelSet};
 use candle_moe_ops::hooks::{Executor, with_executor};
 
 use memory::Guarded;
@@ -29,9 +29,9 @@ pub fn unavailable() -> Option<&'static str> {
     Some(reason)
 }
 
-/// Compiles one variant of a family, and checks it if it is Metal.
-pub fn compiles(family: &Family, variant: &str, target: &Target) -> anyhow::Result<()> {
-    compile::unit(family, variant, target).map(drop)
+/// Compiles one variant of a set, and checks it if it is Metal.
+pub fn compiles(set: &KernelSet, variant: &str, target: &Target) -> anyhow::Result<()> {
+    compile::unit(set, variant, target).map(drop)
 }
 
 /// One emulated device.
@@ -89,7 +89,7 @@ impl Emulator {
                 kernel.name
             );
             self.launch(launch, &buffers).with_context(|| {
-                format!("{} in {}", kernel.name, kernel.family.unit(kernel.variant))
+                format!("{} in {}", kernel.name, kernel.set.unit(kernel.variant))
             })?;
         }
         let first = if in_place { 0 } else { operands.len() };
@@ -100,7 +100,7 @@ impl Emulator {
     }
 
     fn launch(&self, launch: &Launch, buffers: &[(Buffer, Guarded)]) -> anyhow::Result<()> {
-        let unit = compile::unit(launch.kernel.family, launch.kernel.variant, &self.target)?;
+        let unit = compile::unit(launch.kernel.set, launch.kernel.variant, &self.target)?;
         let (args, shared) =
             (Guarded::copy(&launch.args.bytes), Guarded::poisoned(launch.shared_bytes as usize));
         args.set_writable(false);

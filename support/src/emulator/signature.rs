@@ -1,8 +1,8 @@
 //! Checks that a launch and its kernel agree on their parameters.
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_moe_ops::hooks::family::Dialect;
 use candle_moe_ops::hooks::plan::{Binding, Launch};
+use candle_moe_ops::hooks::sources::Dialect;
 
 use super::compile::Entry;
 

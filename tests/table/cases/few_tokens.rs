@@ -33,7 +33,7 @@ fn lanes_take_several_pieces(backend: &Backend, format: Format) -> Result<()> {
         &random.ids(&[2, 2], 2, U32)?,
     )?;
 
-    // 25 slots of eight groups or more outnumber a block's teams.
+    // 25 slots of eight runs or more are more than a block takes at once.
     let plan =
         Plan { hidden: 256, width: 256, experts: 2, kind: Kind::Ungated, ..Plan::of(format) };
     let weights = backend.put(&(random.normal(&[1, 25], 0.1, F32)? + 0.5)?)?;

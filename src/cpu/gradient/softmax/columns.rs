@@ -1,8 +1,8 @@
 //! The gradient with a lane for each row: along an inner dimension, and for very short rows.
 
-use super::{Call, rows};
-use crate::cpu::buffer::Run;
-use crate::cpu::gradient::{BLANK, PIECE, Piece, read, runs};
+use super::{SoftmaxGradientCall, rows};
+use crate::cpu::buffer::Strided;
+use crate::cpu::gradient::{BLANK, PIECE, Piece, read, spans};
 use crate::cpu::math;
 use crate::cpu::simd::{LANES, Lanes, Simd, floats, floats_mut};
 use crate::cpu::softmax::tiles::{self, MIN_INNER, Tile};
@@ -19,7 +19,7 @@ pub(super) fn suits(spec: &SoftmaxSpec) -> bool {
     spec.inner >= MIN_INNER || spec.len < LANES
 }
 
-pub(super) fn run<S: Simd>(s: S, call: Call) {
+pub(super) fn run<S: Simd>(s: S, call: SoftmaxGradientCall) {
     let (spec, forward) = (call.spec, &call.spec.forward);
     let tile_rows = (TILE_ENTRIES / forward.len).clamp(PIECE / 2, PIECE).next_multiple_of(LANES);
     tiles::share(forward, &[&spec.ys, &spec.grads, &forward.out], tile_rows, &|tiles| {
@@ -36,11 +36,11 @@ pub(super) fn run<S: Simd>(s: S, call: Call) {
 /// Reads `count` results and their gradients. The gradient of a constant becomes 0.
 ///
 /// # Safety
-/// Both runs are readable for `count` elements.
+/// Both views are readable for `count` elements.
 #[inline(always)]
 unsafe fn read_pairs<'a, S: Simd>(
     s: S,
-    (ys, grads): (Run, Run),
+    (ys, grads): (Strided, Strided),
     (count, nothing): (usize, f32),
     to: (&'a mut Piece, &'a mut Piece),
 ) -> (&'a [Lanes], &'a mut [Lanes]) {
@@ -54,7 +54,13 @@ unsafe fn read_pairs<'a, S: Simd>(
 }
 
 #[inline(always)]
-fn one_tile<S: Simd>(s: S, call: Call, tile: Tile, pieces: &mut [Piece; 3], totals: &mut [f64]) {
+fn one_tile<S: Simd>(
+    s: S,
+    call: SoftmaxGradientCall,
+    tile: Tile,
+    pieces: &mut [Piece; 3],
+    totals: &mut [f64],
+) {
     let (spec, forward, count) = (call.spec, &call.spec.forward, tile.count);
     let [ys, grads] =
         [&spec.ys, &spec.grads].map(|view| tile.entries(call.buffers[view.buffer], view));
@@ -65,7 +71,7 @@ fn one_tile<S: Simd>(s: S, call: Call, tile: Tile, pieces: &mut [Piece; 3], tota
     let prefetched = if count < forward.inner { count } else { 0 };
 
     totals.fill(0.0);
-    for (first, len) in runs(forward.len, SUM_RUN) {
+    for (first, len) in spans(forward.len, SUM_RUN) {
         sums.fill(Lanes::ZERO);
         for index in first..first + len {
             ys(index + AHEAD).prefetch(s, prefetched);

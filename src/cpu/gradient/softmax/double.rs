@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use super::{Call, rows};
+use super::{SoftmaxGradientCall, rows};
 use crate::cpu::math;
 use crate::cpu::simd::Simd;
 use crate::cpu::softmax::strips::{self, Strip, Sums, View};
 
-pub(super) fn run<S: Simd>(s: S, call: Call) {
+pub(super) fn run<S: Simd>(s: S, call: SoftmaxGradientCall) {
     let spec = call.spec;
     let [ys, grads] = [&spec.ys, &spec.grads].map(|view| (call.buffers[view.buffer], view));
     strips::for_each(
@@ -45,7 +45,7 @@ unsafe fn load_pairs(
 #[inline(always)]
 unsafe fn one_strip<S: Simd>(
     s: S,
-    call: Call,
+    call: SoftmaxGradientCall,
     strip: Strip,
     [of_ys, of_grads, out]: [View; 3],
     scratch: &mut [f64],

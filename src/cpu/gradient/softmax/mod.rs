@@ -16,7 +16,7 @@ use crate::spec::{SoftmaxGradientSpec, SoftmaxOperand};
 
 /// A call's spec and memory. Only [`run`] makes one, so the spec's views lie within the buffers.
 #[derive(Clone, Copy)]
-struct Call<'a> {
+struct SoftmaxGradientCall<'a> {
     spec: &'a SoftmaxGradientSpec,
     buffers: &'a [Buffer],
     out: Buffer,
@@ -31,7 +31,7 @@ pub(super) unsafe fn run<S: Simd>(
     buffers: &[Buffer],
     out: Buffer,
 ) {
-    let call = Call { spec, buffers, out };
+    let call = SoftmaxGradientCall { spec, buffers, out };
     let is_simple = !spec.needs_logits() && !spec.wanted.is_per_row();
     if is_simple && spec.out_dtype == DType::F64 {
         double::run(s, call);
@@ -42,7 +42,7 @@ pub(super) unsafe fn run<S: Simd>(
     }
 }
 
-impl Call<'_> {
+impl SoftmaxGradientCall<'_> {
     /// The result for an entry that takes no part.
     #[inline(always)]
     fn nothing(self) -> f32 {

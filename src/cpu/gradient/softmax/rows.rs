@@ -3,14 +3,14 @@
 
 use candle_core::DType;
 
-use super::Call;
-use crate::cpu::buffer::{Run, row_of};
-use crate::cpu::gradient::{BLANK, PIECE, Piece, for_rows, read, runs};
+use super::SoftmaxGradientCall;
+use crate::cpu::buffer::{Strided, row_of};
+use crate::cpu::gradient::{BLANK, PIECE, Piece, for_rows, read, spans};
 use crate::cpu::math;
 use crate::cpu::simd::{LANES, Simd};
 use crate::spec::{NonFinite, Rows, SoftmaxGradientSpec, SoftmaxOperand};
 
-pub(super) fn run<S: Simd>(s: S, call: Call) {
+pub(super) fn run<S: Simd>(s: S, call: SoftmaxGradientCall) {
     let spec = call.spec;
     for_rows(spec.forward.rows, spec.forward.len, &|rows| {
         s.run(
@@ -34,19 +34,19 @@ pub(super) fn run<S: Simd>(s: S, call: Call) {
 /// # Safety
 /// As [`Row::new`].
 #[inline(never)]
-pub(super) unsafe fn in_scalars(call: Call, index: usize) {
+pub(super) unsafe fn in_scalars(call: SoftmaxGradientCall, index: usize) {
     // SAFETY: the caller's promise.
     unsafe { Row::new(call, index) }.in_scalars();
 }
 
-/// One row, whose runs are readable for its length. `out` is writable, and this thread's alone.
+/// One row, whose views are readable for its length. `out` is writable, and this thread's alone.
 struct Row<'a> {
     spec: &'a SoftmaxGradientSpec,
-    xs: Run,
-    mask: Option<Run>,
-    ys: Run,
-    grads: Run,
-    out: Run,
+    xs: Strided,
+    mask: Option<Strided>,
+    ys: Strided,
+    grads: Strided,
+    out: Strided,
     limit: usize,
     position: i64,
     slope: f64,
@@ -67,8 +67,8 @@ impl<'a> Row<'a> {
     /// # Safety
     /// `index` is one of the call's rows, and this thread's alone.
     #[inline(always)]
-    unsafe fn new(call: Call<'a>, index: usize) -> Self {
-        let Call { spec, buffers, out } = call;
+    unsafe fn new(call: SoftmaxGradientCall<'a>, index: usize) -> Self {
+        let SoftmaxGradientCall { spec, buffers, out } = call;
         let (forward, row) = (&spec.forward, |rows: &Rows| row_of(buffers, rows, index));
         // SAFETY: slopes and sinks have an entry for each head.
         let of_head = |rows: &Rows| unsafe { row_of(buffers, rows, 0).get(forward.head(index)) };
@@ -79,7 +79,7 @@ impl<'a> Row<'a> {
             ys: row(&spec.ys),
             grads: row(&spec.grads),
             out: if spec.wanted.is_per_row() {
-                out.run(index, 1)
+                out.strided(index, 1)
             } else {
                 out.row(&forward.out, index)
             },
@@ -141,7 +141,7 @@ impl<'a> Row<'a> {
         let (spec, forward) = (self.spec, &self.spec.forward);
         let (zero, infinity) = (s.splat(0.0), s.splat(f32::INFINITY));
         let (mut total, mut odds) = (0.0, 0.0);
-        for span in runs(self.limit, PIECE) {
+        for span in spans(self.limit, PIECE) {
             self.read(s, span, spec.needs_logits(), pieces);
             let (mut sums, mut ratios) = (zero, zero);
             for at in 0..span.1.div_ceil(LANES) {
@@ -171,7 +171,7 @@ impl<'a> Row<'a> {
         let is_input = spec.wanted == SoftmaxOperand::Input;
         let (is_capped, total) = (is_input && forward.softcap.is_some(), s.splat(total as f32));
         let mut of_slope = 0.0;
-        for (first, len) in runs(self.limit, PIECE) {
+        for (first, len) in spans(self.limit, PIECE) {
             // A short row is still there from the first pass.
             if self.limit > PIECE {
                 self.read(s, (first, len), is_capped, pieces);
@@ -237,7 +237,7 @@ impl<'a> Row<'a> {
         let forward = &self.spec.forward;
         // SAFETY: the limit is within the row.
         let [x, mask, y, grad] = [Some(self.xs), self.mask, Some(self.ys), Some(self.grads)]
-            .map(|run| run.map_or(0.0, |run| unsafe { run.get(index) }));
+            .map(|view| view.map_or(0.0, |view| unsafe { view.get(index) }));
         if [x, mask].contains(&f64::NEG_INFINITY) || y == f64::from(self.nothing) {
             return None;
         }

@@ -4,10 +4,10 @@ use candle_core::{DType, Result};
 
 use super::check_size;
 use super::grouping::{chunks, group_pairs};
-use super::operands::{DeviceMatrices, Inputs, Picks, Route, Sink, Source, matrix_bindings};
-use crate::gpu::family::GRADIENT;
+use super::operands::{DeviceMatrices, DeviceRoute, Inputs, Route, Sink, Source, matrix_bindings};
 use crate::gpu::plan::args::{DeviceRows, device_struct, dtype_code};
 use crate::gpu::plan::{Args, Binding, Buffer, Kernel, Launch, Plan, Target};
+use crate::gpu::sources::GRADIENT;
 use crate::spec::{InputGradientSpec, PairRows, Pairs, SlotSumSpec, WeightGradientSpec};
 
 const TILE_ROWS: usize = 64;
@@ -24,7 +24,7 @@ const SUM_THREADS: usize = 256;
 device_struct! {
     struct InputGradientArgs {
         weights: DeviceMatrices,
-        picks: Picks,
+        route: DeviceRoute,
         grads: Inputs,
         out_offset: u64,
         pairs: u32,
@@ -36,7 +36,7 @@ device_struct! {
 
 device_struct! {
     struct WeightGradientArgs {
-        picks: Picks,
+        route: DeviceRoute,
         grads: Inputs,
         xs: Inputs,
         scale_offset: u64,
@@ -53,7 +53,7 @@ device_struct! {
 
 device_struct! {
     struct SumPairsArgs {
-        picks: Picks,
+        route: DeviceRoute,
         terms: DeviceRows,
         rows: u64,
         out_offset: u64,
@@ -116,7 +116,7 @@ pub(in crate::gpu::plan) fn of_input(
             shared_bytes: TILE_SHARED_BYTES,
             args: Args::new(&InputGradientArgs {
                 weights: DeviceMatrices::new(m),
-                picks: route.picks()?,
+                route: route.for_device()?,
                 grads: inputs(&spec.grads, first_token)?,
                 out_offset: if is_direct { offset as u64 } else { 0 },
                 pairs: route.pairs() as u32,
@@ -171,7 +171,7 @@ pub(in crate::gpu::plan) fn of_weights(
         threads: Target::TILE_THREADS,
         shared_bytes: TILE_SHARED_BYTES,
         args: Args::new(&WeightGradientArgs {
-            picks: route.picks()?,
+            route: route.for_device()?,
             grads: inputs(&spec.grads, 0)?,
             xs: inputs(&spec.xs, 0)?,
             scale_offset: spec.scale.as_ref().map_or(0, |scale| scale.offset as u64),
@@ -242,7 +242,7 @@ fn sum_pairs(
         threads: threads as u32,
         shared_bytes: 0,
         args: Args::new(&SumPairsArgs {
-            picks: route.picks()?,
+            route: route.for_device()?,
             terms: DeviceRows::new(&terms.rows)?,
             rows: rows as u64,
             out_offset: out.offset as u64,

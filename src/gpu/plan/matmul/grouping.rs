@@ -2,10 +2,10 @@
 
 use candle_core::{Result, bail};
 
-use super::operands::{Picks, Route};
-use crate::gpu::family::TILES;
+use super::operands::{DeviceRoute, Route};
 use crate::gpu::plan::args::device_struct;
 use crate::gpu::plan::{Args, Binding, Buffer, Kernel, Launch, Target, WARP};
+use crate::gpu::sources::TILES;
 use crate::spec::Rows;
 
 /// Bounds a chunk's grids, and the ids that each block of the grouping kernel reads.
@@ -17,7 +17,7 @@ pub(super) const GROUPING_BYTES: usize = 5;
 
 device_struct! {
     struct GroupArgs {
-        picks: Picks,
+        route: DeviceRoute,
         pairs: u32,
         height: u32,
         tiles: u32,
@@ -63,7 +63,7 @@ pub(super) fn group_pairs(
         threads: warps * WARP,
         shared_bytes: 2 * warps * size_of::<u32>() as u32,
         args: Args::new(&GroupArgs {
-            picks: route.picks()?,
+            route: route.for_device()?,
             pairs: pairs as u32,
             height: height as u32,
             tiles: tiles as u32,

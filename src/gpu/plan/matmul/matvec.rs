@@ -5,11 +5,11 @@ use candle_core::{DType, Result};
 
 use super::mlps;
 use super::operands::{
-    DeviceMatrices, Inputs, Pass, Picks, Product, Route, Sink, Source, matrix_bindings,
+    DeviceMatrices, DeviceRoute, Inputs, Pass, Product, Route, Sink, Source, matrix_bindings,
 };
-use crate::gpu::family::{Dialect, MATVEC, MATVEC_ROUNDED};
 use crate::gpu::plan::args::{DeviceRows, device_struct, dtype_code};
 use crate::gpu::plan::{Args, Binding, Buffer, Kernel, Launch, Plan, Target, WARP};
+use crate::gpu::sources::{Dialect, MATVEC, MATVEC_ROUNDED};
 use crate::spec::{ExpertsSpec, Matrices, MulMatIdSpec};
 
 /// Up to here tokens seldom share an expert, so grouping them would save few reads.
@@ -29,7 +29,7 @@ const MAX_ROUNDED: usize = 1 << 15;
 device_struct! {
     struct MatvecArgs {
         passes: [Pass; 2],
-        picks: Picks,
+        route: DeviceRoute,
         xs: Inputs,
         rounds_input: [u32; 2],
         rounds_output: [u32; 2],
@@ -39,7 +39,7 @@ device_struct! {
 device_struct! {
     struct MatvecSumArgs {
         downs: [DeviceMatrices; 2],
-        picks: Picks,
+        route: DeviceRoute,
         logits: DeviceRows,
         hidden_offsets: [u64; 2],
         hidden_strides: [u64; 2],
@@ -50,7 +50,7 @@ device_struct! {
 
 /// What a launch does with quantised weights.
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum MatvecKind {
     /// It has none.
     Dense,
     Floats,
@@ -58,7 +58,7 @@ enum Kind {
     Int16,
 }
 
-impl Kind {
+impl MatvecKind {
     fn of<'a>(all: impl Iterator<Item = &'a Matrices>, target: &Target) -> Self {
         all.filter(|m| !is_dense(m)).fold(Self::Dense, |kind, m| match kind {
             Self::Dense | Self::Int16 if can_round(m, target) => Self::Int16,
@@ -138,8 +138,9 @@ pub(super) fn experts(
         products.push((Product::hidden(mlp), sink));
     }
     let [inward, outward] = Route::of_experts(spec);
-    let kind = Kind::of(mlps(spec).map(|(mlp, _)| &mlp.down), target);
-    let rounds = downs(spec).map(|down| kind == Kind::Int16 && down.is_some_and(|m| !is_dense(m)));
+    let kind = MatvecKind::of(mlps(spec).map(|(mlp, _)| &mlp.down), target);
+    let rounds =
+        downs(spec).map(|down| kind == MatvecKind::Int16 && down.is_some_and(|m| !is_dense(m)));
     plan.push(multiply(&products, rounds, inward, &Source::operand(&spec.xs, 0, 1), target)?);
     let hidden: Vec<_> = products.iter().map(|product| product.1).collect();
     plan.push(multiply_and_sum(spec, kind, outward, &hidden, out, target)?);
@@ -154,19 +155,19 @@ fn downs(spec: &ExpertsSpec) -> [Option<&Matrices>; 2] {
     [Some(&spec.routed.down), spec.shared.as_ref().map(|shared| &shared.mlp.down)]
 }
 
-/// The runs of a row that teams of lanes take one at a time.
+/// The pieces of a row, each of which a few lanes take at once.
 fn pieces(m: &Matrices) -> usize {
     m.k.div_ceil(if is_dense(m) { 8 } else { 32 })
 }
 
-/// The fewest warps whose teams of `team` lanes take `pieces` in as few rounds as `most` would.
-fn warps(pieces: usize, team: usize, most: usize) -> usize {
-    let all = (pieces * team).div_ceil(WARP as usize).max(1);
+/// The fewest warps that take `pieces`, at `lanes` each, in as few rounds as `most` would.
+fn warps(pieces: usize, lanes: usize, most: usize) -> usize {
+    let all = (pieces * lanes).div_ceil(WARP as usize).max(1);
     all.div_ceil(all.div_ceil(most))
 }
 
 /// The routed product and, if there is a second, the shared one, both to one buffer. Each may round
-/// its results for a launch of [`Kind::Int16`].
+/// its results for a launch of [`MatvecKind::Int16`].
 fn multiply(
     products: &[(Product, Sink)],
     rounds_output: [bool; 2],
@@ -176,27 +177,28 @@ fn multiply(
 ) -> Result<Launch> {
     let parts = [0, 1].map(|set| products.get(set).map_or([None; 2], |product| product.0.parts()));
     let matrices = || parts.iter().flatten().flatten().copied();
-    let kind = match Kind::of(matrices(), target) {
+    let kind = match MatvecKind::of(matrices(), target) {
         // Rounding takes 16 results in a block.
-        Kind::Dense if rounds_output.contains(&true) => Kind::Int16,
+        MatvecKind::Dense if rounds_output.contains(&true) => MatvecKind::Int16,
         kind => kind,
     };
-    let team = if kind == Kind::Dense { 1 } else { 4 };
+    let lanes = if kind == MatvecKind::Dense { 1 } else { 4 };
     let rounded = parts.map(|parts| {
-        let quantised = parts.into_iter().flatten().find(|m| kind == Kind::Int16 && !is_dense(m));
+        let quantised =
+            parts.into_iter().flatten().find(|m| kind == MatvecKind::Int16 && !is_dense(m));
         quantised.map_or(0, rounded_bytes)
     });
     let passes = [0, 1].map(|set| match products.get(set) {
-        Some((product, sink)) => product.pass(*sink, team * LANE_ROWS),
+        Some((product, sink)) => product.pass(*sink, lanes * LANE_ROWS),
         None => Pass::zeroed(),
     });
     let halves = if parts.iter().any(|[_, up]| up.is_some()) { 2 } else { 1 };
     let blocks = route.slots * passes[0].row_blocks as usize + passes[1].row_blocks as usize;
     // Blocks that would run in two waves are faster at half the size.
-    let resident = if kind == Kind::Int16 && target.compute_capability == 90 { 3 } else { 2 };
+    let resident = if kind == MatvecKind::Int16 && target.compute_capability == 90 { 3 } else { 2 };
     let crowded = blocks * route.tokens > resident * target.multiprocessors as usize;
     let most = target.warps(if crowded { MAX_WARPS / 2 } else { MAX_WARPS });
-    let warps = halves * warps(matrices().map(pieces).fold(0, usize::max), team, most / halves);
+    let warps = halves * warps(matrices().map(pieces).fold(0, usize::max), lanes, most / halves);
 
     let mut bindings = vec![
         Binding::Read(xs.buffer),
@@ -212,7 +214,7 @@ fn multiply(
         shared_bytes: (SUMS_BYTES + rounded[0].max(rounded[1])) as u32,
         args: Args::new(&MatvecArgs {
             passes,
-            picks: route.picks()?,
+            route: route.for_device()?,
             xs: xs.inputs()?,
             rounds_input: rounded.map(|bytes| (bytes > 0).into()),
             rounds_output: rounds_output.map(u32::from),
@@ -225,7 +227,7 @@ fn multiply(
 /// still gives each multiprocessor work.
 fn multiply_and_sum(
     spec: &ExpertsSpec,
-    kind: Kind,
+    kind: MatvecKind,
     route: Route,
     hidden: &[Sink],
     out: Buffer,
@@ -233,7 +235,7 @@ fn multiply_and_sum(
 ) -> Result<Launch> {
     let downs = downs(spec);
     let logits = spec.shared.as_ref().and_then(|shared| shared.logits.as_ref());
-    let team = if kind == Kind::Dense { 1 } else { 2 };
+    let lanes = if kind == MatvecKind::Dense { 1 } else { 2 };
 
     let most_pieces = mlps(spec).map(|(mlp, slots)| slots * pieces(&mlp.down)).fold(0, usize::max);
 
@@ -247,7 +249,7 @@ fn multiply_and_sum(
     bindings.push(Binding::Write(out));
     let args = Args::new(&MatvecSumArgs {
         downs: downs.map(|m| m.map_or(DeviceMatrices::zeroed(), DeviceMatrices::new)),
-        picks: route.picks()?,
+        route: route.for_device()?,
         logits: DeviceRows::optional(logits)?,
         hidden_offsets: [0, 1].map(|set| hidden.get(set).map_or(0, |rows| rows.offset as u64)),
         hidden_strides: [0, 1].map(|set| hidden.get(set).map_or(0, |rows| rows.stride as u64)),
@@ -256,8 +258,8 @@ fn multiply_and_sum(
     });
     Ok(Launch {
         kernel: kind.kernel("matvec_sum"),
-        grid: [spec.routed.down.n.div_ceil(team * LANE_ROWS), spec.tokens, 1],
-        threads: warps(most_pieces, team, target.warps(MAX_WARPS)) as u32 * WARP,
+        grid: [spec.routed.down.n.div_ceil(lanes * LANE_ROWS), spec.tokens, 1],
+        threads: warps(most_pieces, lanes, target.warps(MAX_WARPS)) as u32 * WARP,
         shared_bytes: SUMS_BYTES as u32,
         args,
         bindings,

@@ -3,7 +3,7 @@
 use bytemuck::Zeroable;
 use candle_core::{DType, Result};
 
-use crate::gpu::plan::args::{DeviceCurve, DeviceRows, device_struct, dtype_code};
+use crate::gpu::plan::args::{DeviceActivation, DeviceRows, device_struct, dtype_code};
 use crate::gpu::plan::{Binding, Buffer};
 use crate::spec::{Activation, ExpertsSpec, Matrices, Mlp, MulMatIdSpec, Rows};
 
@@ -80,7 +80,7 @@ pub(super) fn matrix_bindings(m: Option<&Matrices>) -> [Binding; 3] {
 }
 
 device_struct! {
-    pub(super) struct Picks {
+    pub(super) struct DeviceRoute {
         ids: DeviceRows,
         weights: DeviceRows,
         first_token: u64,
@@ -131,8 +131,8 @@ impl<'a> Route<'a> {
         self.tokens * self.slots
     }
 
-    pub fn picks(&self) -> Result<Picks> {
-        Ok(Picks {
+    pub fn for_device(&self) -> Result<DeviceRoute> {
+        Ok(DeviceRoute {
             ids: DeviceRows::optional(self.ids)?,
             weights: DeviceRows::optional(self.weights)?,
             first_token: self.first_token as u64,
@@ -199,7 +199,7 @@ device_struct! {
         out_stride: u64,
         out_dtype: u32,
         gating: u32,
-        curve: DeviceCurve,
+        activation: DeviceActivation,
         pub row_blocks: u32,
     }
 }
@@ -253,7 +253,7 @@ impl<'a> Product<'a> {
                 Gate::Fused(_) => 1,
                 Gate::InOutput => 2,
             },
-            curve: self.activation.map_or(DeviceCurve::zeroed(), DeviceCurve::new),
+            activation: self.activation.map_or(DeviceActivation::zeroed(), DeviceActivation::new),
             row_blocks: self.matrices.n.div_ceil(block_rows) as u32,
         }
     }

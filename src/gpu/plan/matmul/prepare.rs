@@ -4,9 +4,9 @@ use candle_core::{DType, Result};
 
 use super::operands::{Inputs, Route, Sink, Source};
 use super::tiles::{INT8_RECORD_BYTES, INT8_STEP, Tiles};
-use crate::gpu::family::MMA;
 use crate::gpu::plan::args::device_struct;
 use crate::gpu::plan::{Args, Binding, Buffer, Kernel, Launch, Target, WARP};
+use crate::gpu::sources::MMA;
 use crate::spec::Matrices;
 
 /// The launch bounds of `prepare_half`, whose warps each take a row, and of `prepare_int8`, whose
@@ -29,17 +29,18 @@ device_struct! {
 
 /// The most scratch that one row of input takes on its way to `m`.
 pub(super) fn prepared_bytes(m: &Matrices, target: &Target) -> usize {
-    Form::for_tiles(Tiles::for_matrices(m, target)).map_or(0, |form| form.row_bytes(m.k) + FLOAT)
+    TileEncoding::for_tiles(Tiles::for_matrices(m, target))
+        .map_or(0, |encoding| encoding.row_bytes(m.k) + FLOAT)
 }
 
 /// How tensor cores take activations.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Form {
+pub(super) enum TileEncoding {
     Half(DType),
     Int8,
 }
 
-impl Form {
+impl TileEncoding {
     pub fn for_tiles(tiles: Tiles) -> Option<Self> {
         match tiles {
             Tiles::Plain | Tiles::Narrow | Tiles::Simdgroup => None,

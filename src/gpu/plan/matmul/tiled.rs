@@ -7,19 +7,19 @@ use candle_core::{DType, Result, bail};
 
 use super::grouping::{GROUPING_BYTES, chunks, group_pairs};
 use super::mlps;
-use super::operands::{Gate, Picks, Product, Route, Sink, Source, matrix_bindings};
-use super::prepare::{Form, Prepared, prepared_bytes};
+use super::operands::{DeviceRoute, Gate, Product, Route, Sink, Source, matrix_bindings};
+use super::prepare::{Prepared, TileEncoding, prepared_bytes};
 use super::tiles::{TileArgs, Tiles};
-use crate::gpu::family::TILES;
 use crate::gpu::plan::args::{DeviceRows, device_struct, dtype_code};
 use crate::gpu::plan::{Args, Binding, Buffer, Kernel, Launch, Plan, Target, WARP};
+use crate::gpu::sources::TILES;
 use crate::spec::{ExpertsSpec, Mlp, MulMatIdSpec};
 
 const FLOAT: usize = size_of::<f32>();
 
 device_struct! {
     struct SumArgs {
-        picks: Picks,
+        route: DeviceRoute,
         logits: DeviceRows,
         shared_offset: u64,
         stride: u64,
@@ -103,7 +103,7 @@ fn sum_slots(
         threads: threads as u32,
         shared_bytes: 0,
         args: Args::new(&SumArgs {
-            picks: route.picks()?,
+            route: route.for_device()?,
             logits: DeviceRows::optional(logits)?,
             shared_offset: shared.offset as u64,
             stride: shared.stride as u64,
@@ -129,7 +129,7 @@ struct Chunk<'a> {
     scratch_taken: usize,
     /// By tile height.
     groupings: Vec<(usize, Buffer)>,
-    prepared: Vec<(Source, Form, Prepared)>,
+    prepared: Vec<(Source, TileEncoding, Prepared)>,
 }
 
 impl<'a> Chunk<'a> {
@@ -152,7 +152,7 @@ impl<'a> Chunk<'a> {
         let own_launch = mlp.gate.as_ref().filter(|gate| tiles(gate) != tiles(&mlp.up));
         // If down would round its input to BF16, the first pass may as well.
         let rounds = own_launch.is_none()
-            && Form::for_tiles(tiles(&mlp.down)) == Some(Form::Half(DType::BF16));
+            && TileEncoding::for_tiles(tiles(&mlp.down)) == Some(TileEncoding::Half(DType::BF16));
         let dtype = if rounds { DType::BF16 } else { DType::F32 };
         let stride = mlp.up.n.next_multiple_of(8);
         let buffer = self.scratch(route.pairs() * stride * dtype.size_in_bytes());
@@ -196,7 +196,7 @@ impl<'a> Chunk<'a> {
         bindings.push(Binding::Write(out.buffer));
         let args = TileArgs {
             pass,
-            picks: route.picks()?,
+            route: route.for_device()?,
             xs: xs.source.inputs()?,
             factor_offset: xs.factor_offset.unwrap_or(0) as u64,
             pairs: pairs as u32,
@@ -230,18 +230,21 @@ impl<'a> Chunk<'a> {
         Ok((groups, tiles))
     }
 
-    /// `xs` in the form that `kind` reads. A row is converted once, however many slots take it.
+    /// `xs` in the encoding that `kind` reads. A row is converted once, however many slots take it.
     fn prepare(&mut self, xs: &Source, route: Route, kind: Tiles, k: usize) -> Result<Prepared> {
-        let ready = |form: &Form| *form == Form::Half(xs.rows.dtype) && xs.rows.is_aligned(16);
-        let Some(form) = Form::for_tiles(kind).filter(|form| !ready(form)) else {
+        let ready = |encoding: &TileEncoding| {
+            *encoding == TileEncoding::Half(xs.rows.dtype) && xs.rows.is_aligned(16)
+        };
+        let Some(encoding) = TileEncoding::for_tiles(kind).filter(|encoding| !ready(encoding))
+        else {
             return Ok(Prepared { source: xs.clone(), factor_offset: None });
         };
-        if let Some(done) = self.prepared.iter().find(|done| done.0 == *xs && done.1 == form) {
+        if let Some(done) = self.prepared.iter().find(|done| done.0 == *xs && done.1 == encoding) {
             return Ok(done.2.clone());
         }
-        let (launch, prepared) = form.prepare(xs, route, k, |bytes| self.scratch(bytes))?;
+        let (launch, prepared) = encoding.prepare(xs, route, k, |bytes| self.scratch(bytes))?;
         self.plan.push(launch);
-        self.prepared.push((xs.clone(), form, prepared.clone()));
+        self.prepared.push((xs.clone(), encoding, prepared.clone()));
         Ok(prepared)
     }
 }

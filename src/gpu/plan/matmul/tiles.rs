@@ -2,12 +2,12 @@
 
 use candle_core::DType;
 
-use super::operands::{Inputs, Pass, Picks, is_aligned};
+use super::operands::{DeviceRoute, Inputs, Pass, is_aligned};
 use super::wgmma;
 use crate::format::Format;
-use crate::gpu::family::{Dialect, MMA, SIMDGROUP, TILES};
 use crate::gpu::plan::args::device_struct;
 use crate::gpu::plan::{Args, Kernel, Launch, Target};
+use crate::gpu::sources::{Dialect, MMA, SIMDGROUP, TILES};
 use crate::spec::{Matrices, MulMatIdSpec};
 
 /// The columns that the int8 kernels stage at once, and the bytes of as many prepared activations.
@@ -21,7 +21,7 @@ const MAX_SHARED_BYTES: usize = 99 << 10;
 device_struct! {
     pub(super) struct TileArgs {
         pub pass: Pass,
-        pub picks: Picks,
+        pub route: DeviceRoute,
         pub xs: Inputs,
         pub factor_offset: u64,
         pub pairs: u32,

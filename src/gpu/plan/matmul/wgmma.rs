@@ -2,9 +2,9 @@
 
 use super::tiles::{PAIR_BYTES, TileArgs};
 use crate::format::Format;
-use crate::gpu::family::WGMMA;
 use crate::gpu::plan::args::device_struct;
 use crate::gpu::plan::{Args, Kernel, Launch, Target, WARP};
+use crate::gpu::sources::WGMMA;
 
 /// The most pairs, and the rows of weights, in a job.
 pub(super) const HEIGHT: usize = 144;

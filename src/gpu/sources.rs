@@ -1,6 +1,6 @@
 //! Which files make up each unit of device code.
 //!
-//! `build.rs` and the emulator both compile what [`Family::source`] gives, so this file uses only
+//! `build.rs` and the emulator both compile what [`KernelSet::source`] gives, so this file uses only
 //! `std`. Files are joined and never `#include`d, as Metal compiles from one string.
 
 use std::{fmt::Write, io};
@@ -16,25 +16,25 @@ pub enum Dialect {
 
 /// Kernels that share their source files.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Family {
-    /// Unique among families.
+pub struct KernelSet {
+    /// Unique among sets.
     pub name: &'static str,
     /// Runs of paths in `kernels/`, in order. One in `cuda/` or `metal/` is for that dialect only.
     pub files: &'static [&'static [&'static str]],
     /// Each is compiled by itself, with `VARIANT` defined as its name and `VARIANT_<name>` as 1.
     pub variants: &'static [&'static str],
-    /// The dialects that have this family.
+    /// The dialects that have this set.
     pub dialects: &'static [Dialect],
 }
 
 const BOTH: &[Dialect] = &[Dialect::Cuda, Dialect::Metal];
 
-/// What comes before every family's own files.
+/// What comes before every set's own files.
 const PRELUDE: &[&str] =
     &["cuda/prelude.h", "cuda/prelude_ptx.h", "metal/prelude.h", "shared/common.h"];
 
 /// Softmax, by element type.
-pub static SOFTMAX: Family = Family {
+pub static SOFTMAX: KernelSet = KernelSet {
     name: "softmax",
     files: &[&["shared/softmax_f32.h", "shared/softmax_row.h", "shared/softmax.h"]],
     variants: &["f32", "f16", "bf16"],
@@ -42,7 +42,7 @@ pub static SOFTMAX: Family = Family {
 };
 
 /// The same kernels in double precision, which Metal lacks.
-pub static SOFTMAX_F64: Family = Family {
+pub static SOFTMAX_F64: KernelSet = KernelSet {
     name: "softmax_double",
     files: &[&["cuda/softmax_f64.h", "shared/softmax_row.h", "shared/softmax.h"]],
     variants: &["f64"],
@@ -50,7 +50,7 @@ pub static SOFTMAX_F64: Family = Family {
 };
 
 /// The router.
-pub static ROUTER: Family = Family {
+pub static ROUTER: KernelSet = KernelSet {
     name: "router",
     files: &[&["shared/router.h", "shared/router_wide.h"]],
     variants: &["all"],
@@ -71,11 +71,11 @@ const MATVEC_FILES: &[&[&str]] =
     &[PRODUCTS, &["shared/matmul/pieces.h", "cuda/rounded_pieces.h", "shared/matmul/matvec.h"]];
 
 /// Products for a few tokens, in floats.
-pub static MATVEC: Family =
-    Family { name: "matvec", files: MATVEC_FILES, variants: &["floats"], dialects: BOTH };
+pub static MATVEC: KernelSet =
+    KernelSet { name: "matvec", files: MATVEC_FILES, variants: &["floats"], dialects: BOTH };
 
 /// The same against activations that are rounded to 16 bits.
-pub static MATVEC_ROUNDED: Family = Family {
+pub static MATVEC_ROUNDED: KernelSet = KernelSet {
     name: "matvec_rounded",
     files: MATVEC_FILES,
     variants: &["int16"],
@@ -83,7 +83,7 @@ pub static MATVEC_ROUNDED: Family = Family {
 };
 
 /// Grouping by expert, tiles without matrix instructions, and the weighted sum.
-pub static TILES: Family = Family {
+pub static TILES: KernelSet = KernelSet {
     name: "tiles",
     files: &[
         PRODUCTS,
@@ -101,7 +101,7 @@ pub static TILES: Family = Family {
 };
 
 /// Tiles on tensor cores, by operand type. Before sm_80 it has no kernels.
-pub static MMA: Family = Family {
+pub static MMA: KernelSet = KernelSet {
     name: "mma",
     files: &[
         PRODUCTS,
@@ -113,7 +113,7 @@ pub static MMA: Family = Family {
 };
 
 /// Tiles on Hopper's warpgroup instructions, for each format but F32, in `Format`'s order.
-pub static WGMMA: Family = Family {
+pub static WGMMA: KernelSet = KernelSet {
     name: "wgmma",
     files: &[
         PRODUCTS,
@@ -136,7 +136,7 @@ pub static WGMMA: Family = Family {
 };
 
 /// Tiles on simdgroup matrices.
-pub static SIMDGROUP: Family = Family {
+pub static SIMDGROUP: KernelSet = KernelSet {
     name: "simdgroup",
     files: &[PRODUCTS, &[TILE, FLOAT_TILE, "metal/simdgroup_tile.h"]],
     variants: &["all"],
@@ -144,7 +144,7 @@ pub static SIMDGROUP: Family = Family {
 };
 
 /// The backward pass of the products, the activations and the router.
-pub static GRADIENT: Family = Family {
+pub static GRADIENT: KernelSet = KernelSet {
     name: "gradient",
     files: &[
         PRODUCTS,
@@ -155,7 +155,7 @@ pub static GRADIENT: Family = Family {
 };
 
 /// The backward pass of softmax. It reads and writes F16 and BF16 too.
-pub static SOFTMAX_GRADIENT: Family = Family {
+pub static SOFTMAX_GRADIENT: KernelSet = KernelSet {
     name: "softmax_gradient",
     files: &[&["shared/softmax_f32.h", "shared/gradient/softmax.h"]],
     variants: &["f32"],
@@ -163,15 +163,15 @@ pub static SOFTMAX_GRADIENT: Family = Family {
 };
 
 /// The same kernel in double precision.
-pub static SOFTMAX_GRADIENT_F64: Family = Family {
+pub static SOFTMAX_GRADIENT_F64: KernelSet = KernelSet {
     name: "softmax_gradient_double",
     files: &[&["cuda/softmax_f64.h", "shared/gradient/softmax.h"]],
     variants: &["f64"],
     dialects: &[Dialect::Cuda],
 };
 
-/// Every family.
-pub static FAMILIES: &[&Family] = &[
+/// Every set of kernels.
+pub static KERNEL_SETS: &[&KernelSet] = &[
     &SOFTMAX,
     &SOFTMAX_F64,
     &ROUTER,
@@ -186,13 +186,13 @@ pub static FAMILIES: &[&Family] = &[
     &SOFTMAX_GRADIENT_F64,
 ];
 
-impl Family {
+impl KernelSet {
     /// Whether it is compiled for `compute_90a`, which runs on compute capability 9.0 alone.
     pub fn is_for_hopper(&self) -> bool {
         *self == WGMMA
     }
 
-    /// Names one variant, uniquely among all families.
+    /// Names one variant, uniquely among all sets.
     pub fn unit(&self, variant: &str) -> String {
         format!("{}_{variant}", self.name)
     }

@@ -11,20 +11,20 @@ use crate::spec::Rows;
 impl Buffer {
     /// The elements from `start` on, `step` apart.
     #[inline(always)]
-    pub fn run(self, start: usize, step: usize) -> Run {
-        Run { buffer: self, start, step }
+    pub fn strided(self, start: usize, step: usize) -> Strided {
+        Strided { buffer: self, start, step }
     }
 
     /// Row `row` of a view of this buffer.
     #[inline(always)]
-    pub fn row(self, rows: &Rows, row: usize) -> Run {
-        self.run(rows.start(row), rows.step)
+    pub fn row(self, rows: &Rows, row: usize) -> Strided {
+        self.strided(rows.start(row), rows.step)
     }
 }
 
 /// Row `row` of a spec's view.
 #[inline(always)]
-pub(in crate::cpu) fn row_of(buffers: &[Buffer], rows: &Rows, row: usize) -> Run {
+pub(in crate::cpu) fn row_of(buffers: &[Buffer], rows: &Rows, row: usize) -> Strided {
     buffers[rows.buffer].row(rows, row)
 }
 
@@ -47,13 +47,13 @@ fn for_each_vector(len: usize, mut body: impl FnMut(usize)) {
 /// output's have not. Those that write need the buffer to be writable and the elements to be this
 /// thread's alone.
 #[derive(Clone, Copy)]
-pub(in crate::cpu) struct Run {
+pub(in crate::cpu) struct Strided {
     buffer: Buffer,
     start: usize,
     step: usize,
 }
 
-impl Run {
+impl Strided {
     /// The first element and those that follow it in memory, with the step known at compile time.
     #[inline(always)]
     pub fn adjacent(self) -> Self {
@@ -65,7 +65,7 @@ impl Run {
         Self { start: self.start + count * self.step, ..self }
     }
 
-    /// The run that lies `distance` elements of the buffer further on.
+    /// The same pattern, `distance` elements of the buffer further on.
     #[inline(always)]
     pub fn moved(self, distance: usize) -> Self {
         Self { start: self.start + distance, ..self }
@@ -98,7 +98,7 @@ impl Run {
     }
 
     /// # Safety
-    /// See [`Run`]. The buffer holds floats.
+    /// See [`Strided`]. The buffer holds floats.
     #[inline]
     pub unsafe fn get(self, index: usize) -> f64 {
         // SAFETY: the caller's promise, for the buffer's own type.
@@ -113,7 +113,7 @@ impl Run {
     }
 
     /// # Safety
-    /// See [`Run`]. The buffer holds ids.
+    /// See [`Strided`]. The buffer holds ids.
     #[inline]
     pub unsafe fn id(self, index: usize) -> i64 {
         // SAFETY: the caller's promise, for the buffer's own type.
@@ -127,7 +127,7 @@ impl Run {
     }
 
     /// # Safety
-    /// See [`Run`]. The buffer holds `T`.
+    /// See [`Strided`]. The buffer holds `T`.
     #[inline(always)]
     pub unsafe fn set<T>(self, index: usize, value: T) {
         // SAFETY: the caller's promise.
@@ -137,7 +137,7 @@ impl Run {
     /// Up to 16 elements from `first` on, and `fill` after them.
     ///
     /// # Safety
-    /// See [`Run`]. The buffer holds `T`.
+    /// See [`Strided`]. The buffer holds `T`.
     #[inline(always)]
     unsafe fn gather<T: Copy>(self, first: usize, len: usize, fill: T) -> [T; LANES] {
         // SAFETY: the caller's promise, for elements `first..len` alone.
@@ -161,7 +161,7 @@ impl Run {
     }
 
     /// # Safety
-    /// See [`Run`]. The buffer holds `T`.
+    /// See [`Strided`]. The buffer holds `T`.
     #[inline(always)]
     unsafe fn scatter<T: Copy>(self, first: usize, len: usize, values: [T; LANES]) {
         // SAFETY: the caller's promise, for elements `first..len` alone.
@@ -183,7 +183,7 @@ impl Run {
     /// larger. It may count `fill` among them, and an element in two lanes.
     ///
     /// # Safety
-    /// See [`Run`]. The buffer holds floats, and `to` has at most `len.div_ceil(16)` vectors.
+    /// See [`Strided`]. The buffer holds floats, and `to` has at most `len.div_ceil(16)` vectors.
     #[inline(always)]
     pub unsafe fn read<S: Simd>(self, s: S, len: usize, fill: f32, to: &mut [Lanes]) -> S::F {
         // SAFETY: the caller's promise, for the buffer's own type.
@@ -272,7 +272,7 @@ impl Run {
     /// at least `len.div_ceil(16)` vectors.
     ///
     /// # Safety
-    /// See [`Run`]. The buffer holds F32, F16 or BF16.
+    /// See [`Strided`]. The buffer holds F32, F16 or BF16.
     #[inline(always)]
     pub unsafe fn write<S: Simd>(self, s: S, len: usize, from: &[Lanes], factor: f32) {
         let from = &from[..len.div_ceil(LANES)];
@@ -342,7 +342,7 @@ impl Run {
     }
 
     /// # Safety
-    /// See [`Run`]. The buffer holds `T`.
+    /// See [`Strided`]. The buffer holds `T`.
     #[inline(always)]
     unsafe fn fill_with<T: Copy>(self, len: usize, value: T) {
         for first in (0..len).step_by(LANES) {
