@@ -1,8 +1,22 @@
 //! Prepares device code: PTX under the feature `cuda`, joined source under `metal`, else nothing.
 
-#[allow(dead_code, reason = "the library uses the rest")]
-#[path = "src/gpu/sources.rs"]
-mod sources;
+/// The library's table of formats and its list of device code.
+#[allow(
+    dead_code,
+    unused_imports,
+    clippy::upper_case_acronyms,
+    reason = "the library uses the rest"
+)]
+#[path = "src"]
+mod library {
+    pub mod format {
+        pub mod table;
+    }
+    pub mod gpu {
+        mod format_header;
+        pub mod sources;
+    }
+}
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
@@ -10,7 +24,8 @@ use std::process::{Command, ExitCode};
 use std::sync::Mutex;
 use std::{env, fs, thread};
 
-use sources::{Dialect, KERNEL_SETS};
+use library::format;
+use library::gpu::sources::{Dialect, KERNEL_SETS};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 

@@ -73,7 +73,7 @@ template <u32 FORMAT> FN Floats<4> rounded_piece_of(u32 block_bytes, const u8* p
 }
 
 // Rows `row..row + 4` of a panel times one piece, in whichever of formats `FIRST..=LAST` it has.
-template <u32 FIRST = Q8_0, u32 LAST = FORMATS - 1>
+template <u32 FIRST = FIRST_QUANTISED, u32 LAST = FORMATS - 1>
 FN Floats<4> rounded_piece(const DeviceMatrices& m, const u8* panel, u32 row, const Rounded* xs, u32 piece) {
     if constexpr (FIRST == LAST) {
         return rounded_piece_of<FIRST>(m.block_bytes, panel, row, xs, piece);

@@ -3,11 +3,12 @@
 use candle_core::Result;
 
 use super::pool;
-use crate::format::{Format, decode::decode};
+use crate::format::{Format, assert_quantised, decode::decode};
 use crate::memory;
 
-/// Weights in a job: whole blocks of every format.
+/// Weights in a job.
 const JOB_WEIGHTS: usize = 1 << 16;
+assert_quantised!(|format| JOB_WEIGHTS.is_multiple_of(format.block_len()), "a job is whole blocks");
 
 /// Every weight of `blocks`, which are whole.
 pub(crate) fn dequantize(format: Format, blocks: &[u8]) -> Result<Vec<f32>> {

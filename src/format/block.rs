@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use super::Format;
+use super::{Format, assert_quantised};
 
 /// A block with its bit fields taken apart. A weight of group `g` is
 /// `scale * group_scales[g] * level(code) - min * group_mins[g]`.
@@ -14,15 +14,12 @@ pub(super) struct QuantBlock {
     pub codes: [u8; 256],
 }
 
-/// Weights that share a scale.
-pub(super) const fn group_len(format: Format) -> usize {
-    match format {
-        Format::Q2K | Format::Q3K | Format::Q6K => 16,
-        _ => 32,
-    }
-}
+assert_quantised!(
+    |format| format.block_len() <= 256 && format.block_len() / format.group_len() <= 16,
+    "a `QuantBlock` holds 256 codes in 16 groups",
+);
 
-/// MXFP4's scale, halved to suit `MXFP4_GRID`: 2^(exponent - 128).
+/// MXFP4's scale, halved to suit its doubled levels: 2^(exponent - 128).
 pub(super) fn mxfp4_scale(exponent: u8) -> f32 {
     let exponent = u32::from(exponent);
     f32::from_bits(if exponent < 2 { 0x0020_0000 << exponent } else { (exponent - 1) << 23 })
@@ -185,7 +182,7 @@ impl QuantBlock {
     pub const ZERO: Self =
         Self { scale: 0.0, min: 0.0, group_scales: [0; 16], group_mins: [0; 16], codes: [0; 256] };
 
-    /// Q4_1 and Q5_1 add their `min`, and blocks of 32 have no group scales or mins.
+    /// A block that is one group has no group scales or mins, and adds its `min` if it has one.
     #[inline(always)]
     pub fn read(format: Format, bytes: &[u8]) -> Self {
         let mut block = Self::ZERO;

@@ -4,19 +4,18 @@ use std::hint::select_unpredictable;
 
 use half::{bf16, f16};
 
-use super::Format;
 use super::block::{QuantBlock, mxfp4_scale};
-use super::fit::{IQ4, Integers, Levels, Line, MXFP4, Offset, fit, peak};
+use super::fit::{IQ4, Integers, Levels, Line, MXFP4, fit, peak};
+use super::table::Offset;
+use super::{Format, assert_quantised};
 
 /// Encodes whole blocks of finite `values` into `out`, or returns false if one is too large for
 /// the format.
 pub(crate) fn encode(format: Format, values: &[f32], out: &mut [u8]) -> bool {
-    use Offset::{Any, NotPositive, Zero};
     debug_assert_eq!(out.len(), format.row_bytes(values.len()));
     let signed = |zero: u8| Integers { low: -f32::from(zero), high: f32::from(zero - 1), zero };
     let up_to = |high: f32| Integers { low: 0.0, high, zero: 0 };
-    let bytes = Integers { low: -127.0, high: 127.0, zero: 0 };
-    let job = Job { format, values, out };
+    let (job, levels) = (Job { format, values, out }, Integers::of(format));
     // More trials (see `fit`) buy little: each list is about where the error stops falling.
     const STRETCHES: &[f32] = &[0.0, -0.5, 0.4, 0.8];
     const IQ4_PEAKS: &[f32] = &[-127.0, -119.0, -135.0, 117.0];
@@ -27,22 +26,17 @@ pub(crate) fn encode(format: Format, values: &[f32], out: &mut [u8]) -> bool {
             let rounded = bf16::from_f32(x);
             (rounded.to_le_bytes(), rounded.is_finite())
         }),
-        Format::Q8_0 => job.single(bytes, Zero, &[127.0]),
-        Format::Q4_0 => job.single(signed(8), Zero, &[-8.0, -7.5, -8.5]),
-        Format::Q5_0 => job.single(signed(16), Zero, &[-16.0, -15.5, -16.5]),
-        Format::Q4_1 => job.single(up_to(15.0), Any, &STRETCHES[..1]),
-        Format::Q5_1 => job.single(up_to(31.0), Any, &STRETCHES[..1]),
-        Format::IQ4NL => job.single(&IQ4, Zero, IQ4_PEAKS),
+        Format::Q8_0 => job.single(levels, &[127.0]),
+        Format::Q4_0 => job.single(levels, &[-8.0, -7.5, -8.5]),
+        Format::Q5_0 => job.single(levels, &[-16.0, -15.5, -16.5]),
+        Format::Q4_1 | Format::Q5_1 => job.single(levels, &STRETCHES[..1]),
+        Format::IQ4NL => job.single(&IQ4, IQ4_PEAKS),
         Format::MXFP4 => job.blocks(mxfp4),
-        Format::Q2K => job.nested::<16>(up_to(3.0), up_to(15.0), NotPositive, &[0.0, 0.7]),
-        Format::Q3K => job.nested::<16>(signed(4), signed(32), Zero, &[-4.0, -3.5, -4.5]),
-        Format::Q4K => job.nested::<32>(up_to(15.0), up_to(63.0), NotPositive, STRETCHES),
-        Format::Q5K => job.nested::<32>(up_to(31.0), up_to(63.0), NotPositive, STRETCHES),
-        Format::Q6K => {
-            let peaks = [-32.0, -31.5, -31.0, -32.5];
-            job.nested::<16>(signed(32), signed(128), Zero, &peaks)
-        }
-        Format::IQ4XS => job.nested::<32>(&IQ4, signed(32), Zero, IQ4_PEAKS),
+        Format::Q2K => job.nested(levels, up_to(15.0), &[0.0, 0.7]),
+        Format::Q3K => job.nested(levels, signed(32), &[-4.0, -3.5, -4.5]),
+        Format::Q4K | Format::Q5K => job.nested(levels, up_to(63.0), STRETCHES),
+        Format::Q6K => job.nested(levels, signed(128), &[-32.0, -31.5, -31.0, -32.5]),
+        Format::IQ4XS => job.nested(&IQ4, signed(32), IQ4_PEAKS),
     }
 }
 
@@ -57,6 +51,11 @@ fn half_scale(scale: f32) -> Option<f32> {
     }
     half.is_finite().then(|| half.to_f32())
 }
+
+assert_quantised!(
+    |format| matches!(format.group_len(), 16 | 32),
+    "`nested` fits groups of 16 or 32"
+);
 
 struct Job<'a> {
     format: Format,
@@ -87,7 +86,8 @@ impl Job<'_> {
     }
 
     /// Blocks of 32 with an f16 scale, and perhaps an f16 offset.
-    fn single(self, levels: impl Levels, offset: Offset, trials: &[f32]) -> bool {
+    fn single(self, levels: impl Levels, trials: &[f32]) -> bool {
+        let offset = self.format.description().offset;
         self.blocks(|values: &[f32; 32], block| {
             let line = fit(values, levels, offset, trials);
             block.scale = half_scale(line.scale)?;
@@ -104,13 +104,20 @@ impl Job<'_> {
     }
 
     /// Blocks of 256 whose groups' scales and offsets are themselves rounded, to `steps`.
-    fn nested<const LEN: usize>(
+    fn nested(self, levels: impl Levels, steps: Integers, trials: &[f32]) -> bool {
+        match self.format.group_len() {
+            16 => self.in_groups::<16>(levels, steps, trials),
+            _ => self.in_groups::<32>(levels, steps, trials),
+        }
+    }
+
+    fn in_groups<const LEN: usize>(
         self,
         levels: impl Levels,
         steps: Integers,
-        offset: Offset,
         trials: &[f32],
     ) -> bool {
+        let offset = self.format.description().offset;
         let widest = if offset == Offset::Zero { steps.low } else { steps.high };
         // The steps on either side of `value / unit`.
         let around = |value: f32, unit: f32| {

@@ -8,7 +8,8 @@
 use std::array;
 use std::hint::{black_box, select_unpredictable};
 
-use super::{IQ4_GRID, MXFP4_GRID};
+use super::Format;
+use super::table::Offset;
 
 const LANES: usize = 4;
 
@@ -46,6 +47,14 @@ pub(super) struct Integers {
     pub zero: u8,
 }
 
+impl Integers {
+    /// The levels of a format without a lookup table. Signed bytes leave -128 out, as ggml's do.
+    pub fn of(format: Format) -> Self {
+        let (low, high) = format.codes().range();
+        Self { low: low.max(-127).into(), high: high.into(), zero: format.codes().zero() }
+    }
+}
+
 impl Levels for Integers {
     fn range(self) -> (f32, f32) {
         (self.low, self.high)
@@ -63,24 +72,24 @@ impl Levels for Integers {
     }
 }
 
-/// Sixteen uneven integer levels. Their midpoints are multiples of a half, so a table with an
+/// Uneven integer levels. Their midpoints are multiples of a half, so a table with an
 /// entry for each half from -128 to 128 finds the nearest.
 pub(super) struct Grid {
     codes: [u8; 512],
     levels: [f32; 512],
 }
 
-pub(super) static IQ4: Grid = Grid::new(IQ4_GRID);
-pub(super) static MXFP4: Grid = Grid::new(MXFP4_GRID);
+pub(super) static IQ4: Grid = Grid::new(Format::IQ4NL.codes().table());
+pub(super) static MXFP4: Grid = Grid::new(Format::MXFP4.codes().table());
 
 impl Grid {
-    const fn new(grid: [i8; 16]) -> Self {
+    const fn new(grid: &[i8]) -> Self {
         let mut table = Self { codes: [0; 512], levels: [0.0; 512] };
         let mut cell = 0;
         while cell < 512 {
             let centre = cell as f32 / 2.0 - 127.75;
             let (mut best, mut code) = (0, 1);
-            while code < 16 {
+            while code < grid.len() {
                 if (grid[code] as f32 - centre).abs() < (grid[best] as f32 - centre).abs() {
                     best = code;
                 }
@@ -112,14 +121,6 @@ impl Levels for &Grid {
     fn code(self, x: f32) -> u8 {
         self.codes[Grid::cell(x)]
     }
-}
-
-/// Which offsets a format can store.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Offset {
-    Zero,
-    NotPositive,
-    Any,
 }
 
 /// `weight = scale * level + offset`.

@@ -7,31 +7,8 @@
 //! Rows past the end of a matrix are zero bytes, which every format decodes to zero.
 
 use super::Format;
-
-/// Rows in a panel.
-pub(crate) const PANEL_ROWS: usize = 16;
-
-/// A run of a block's bytes, and the unit by which it is interleaved.
-#[derive(Clone, Copy)]
-pub(super) enum Field {
-    Byte,
-    Half,
-    Words(usize),
-    /// Q5_0's and Q5_1's word of fifth bits. A panel keeps that of weight `4 * w + b` in bit `w`
-    /// of byte `b`, so that a shift and a mask line it up with the weight's low bits.
-    HighBits,
-}
-
-impl Field {
-    pub(super) const fn bytes(self) -> usize {
-        match self {
-            Self::Byte => 1,
-            Self::Half => 2,
-            Self::Words(count) => 4 * count,
-            Self::HighBits => 4,
-        }
-    }
-}
+use super::table::Field;
+pub(crate) use super::table::PANEL_ROWS;
 
 /// Moves bit `4 * w + b` to bit `8 * b + w`.
 fn spread_high_bits(bits: u32) -> u32 {
@@ -63,7 +40,7 @@ fn move_block<const PACK: bool>(format: Format, lane: usize, from: &[u8], to: &m
         }
     };
     let mut offset = 0;
-    for &field in format.row().fields {
+    for &field in format.description().fields {
         match field {
             Field::Byte => copy(offset, 1, false),
             Field::Half => copy(offset, 2, false),

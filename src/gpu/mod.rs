@@ -2,6 +2,7 @@
 
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+mod format_header;
 #[cfg(feature = "_test-hooks")]
 pub(crate) mod host;
 #[cfg(feature = "metal")]

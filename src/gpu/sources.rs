@@ -5,6 +5,9 @@
 
 use std::{fmt::Write, io};
 
+use super::format_header;
+use crate::format::table::Format;
+
 /// A flavour of C++ for GPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Dialect {
@@ -57,8 +60,12 @@ pub static ROUTER: KernelSet = KernelSet {
     dialects: BOTH,
 };
 
+/// No file: its text comes from the table of formats.
+const FORMAT_HEADER: &str = "generated/formats.h";
+
 /// What every kernel that takes weights builds on.
 const PRODUCTS: &[&str] = &[
+    FORMAT_HEADER,
     "shared/matmul/values.h",
     "shared/matmul/decode.h",
     "shared/matmul/activation.h",
@@ -112,7 +119,7 @@ pub static MMA: KernelSet = KernelSet {
     dialects: &[Dialect::Cuda],
 };
 
-/// Tiles on Hopper's warpgroup instructions, for each format but F32, in `Format`'s order.
+/// Tiles on Hopper's warpgroup instructions, for each format but F32.
 pub static WGMMA: KernelSet = KernelSet {
     name: "wgmma",
     files: &[
@@ -128,12 +135,11 @@ pub static WGMMA: KernelSet = KernelSet {
             "cuda/wgmma/tile.h",
         ],
     ],
-    variants: &[
-        "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2K", "Q3K", "Q4K", "Q5K", "Q6K",
-        "IQ4NL", "IQ4XS", "MXFP4",
-    ],
+    variants: Format::IDENTIFIERS.split_at(Format::F32 as usize + 1).1,
     dialects: &[Dialect::Cuda],
 };
+
+const _: () = assert!(Format::F32 as usize == 0, "`WGMMA` leaves out the first format");
 
 /// Tiles on simdgroup matrices.
 pub static SIMDGROUP: KernelSet = KernelSet {
@@ -211,8 +217,8 @@ impl KernelSet {
         let mut text = format!("#define VARIANT {variant}\n#define VARIANT_{variant} 1\n");
         let paths = PRELUDE.iter().chain(self.files.iter().copied().flatten());
         for path in paths.filter(|path| !path.starts_with(foreign)) {
-            writeln!(text, "#line 1 \"kernels/{path}\"\n{}", read(path)?)
-                .map_err(io::Error::other)?;
+            let file = if *path == FORMAT_HEADER { format_header::text() } else { read(path)? };
+            writeln!(text, "#line 1 \"kernels/{path}\"\n{file}").map_err(io::Error::other)?;
         }
         Ok(text)
     }

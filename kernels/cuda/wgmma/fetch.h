@@ -86,7 +86,8 @@ FN void fetch_panels(const TileArgs& args, u32 thread, Ring& ring, const Job& jo
     const u32 row = job.top + PANEL_ROWS * (fused ? panel / 2 : panel);
     const u8* from = find_row(args.pass.parts[up], either(up, first, second), job.expert, row);
     NO_UNROLL for (u32 step = 0; step < steps; step++, from += bytes, ring.advance()) {
-        // The last step may have one block of two.
+        static_assert(IS_DENSE || WEIGHT_STEP == block_len(FORMAT) || WEIGHT_STEP == 2 * block_len(FORMAT),
+                      "the last step is whole, or has one block of two");
         const u32 stored = (step + 1) * WEIGHT_STEP <= args.pass.parts[0].k ? bytes : bytes / 2;
         u8* stage = ring.await_free() + panel * bytes;
         for (u32 offset = 16 * (thread % 8); offset < bytes; offset += 128) copy_async(stage + offset, from + offset, offset < stored);

@@ -10,6 +10,7 @@ template <int N> FN void pin_sums(Sums& sums) {
 
 // A step's stages are released when the next step's products have started.
 template <int N> FN void multiply_dense(Thread t, u32 steps, Rings& rings, Sums& sums) {
+    static_assert(!IS_DENSE || FORMAT == F16 || FORMAT == BF16, "dense weights are one of these");
     Signal *last_weights = nullptr, *last_inputs = nullptr;
     pin_sums<N>(sums);
     NO_UNROLL for (u32 step = 0; step < steps; step++) {
@@ -38,6 +39,7 @@ template <int N> FN void multiply_dense(Thread t, u32 steps, Rings& rings, Sums&
 // The weights of bytes `byte` and `byte + 1` of `codes`, as BF16. A code becomes a float by being
 // placed in the mantissa of a power of two.
 FN u32 weights_of(u32 codes, u32 byte, float scale, float offset) {
+    static_assert(!has_signed_codes(FORMAT) || !has_offsets(FORMAT), "signed codes get no offset here");
     float values[2];
     UNROLL for (u32 i = 0; i < 2; i++) {
         if (has_signed_codes(FORMAT)) {

@@ -9,7 +9,7 @@
 
 enum : u32 {
     FORMAT = VARIANT,
-    IS_DENSE = FORMAT <= BF16,
+    IS_DENSE = is_dense_format(FORMAT),
     JOB_HEIGHT = 144,
     JOB_WIDTH = 256,
     MULTIPLYING_WARPS = 8,
@@ -19,7 +19,7 @@ enum : u32 {
     MOST_STAGES = 8,
     // Columns in a stage. One of quantised weights holds whole blocks.
     INPUT_STEP = 64,
-    WEIGHT_STEP = has_long_blocks(FORMAT) ? 256 : INPUT_STEP,
+    WEIGHT_STEP = block_len(FORMAT) > INPUT_STEP ? block_len(FORMAT) : INPUT_STEP,
     ROW_BYTES = 2 * INPUT_STEP,
     INPUT_STAGE_BYTES = JOB_HEIGHT * ROW_BYTES,
 };

@@ -4,12 +4,21 @@
 // Weights lie in panels of 16 rows: the unit (byte, f16 or word) at offset `o` of a GGUF block
 // of row `r` is at `16 * o + r * sizeof(unit)` of the panel's block. One load therefore gives the
 // same four bytes of up to four adjacent rows.
+//
+// The formats' enum, their properties (`block_len`, `has_split_scales` and so on) and their lookup
+// tables come from Rust's table, through src/gpu/format_header.rs.
 
-// In the order of `Format`'s variants.
-enum : u32 {
-    F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K, IQ4NL, IQ4XS, MXFP4, FORMATS
+// The runs in a block that has more than one.
+enum : u32 { LONG_RUNS = 8 };
+
+// Stands for one format, to choose among overloads.
+template <u32 FORMAT> struct Tag {
+    static_assert(block_len(FORMAT) == RUN_LEN || block_len(FORMAT) == LONG_RUNS * RUN_LEN,
+                  "`decode` takes blocks of one run or of LONG_RUNS");
+    static_assert(group_len(FORMAT) % (RUN_LEN / 2) == 0, "a `Run` has one scale for each half");
+    static_assert(max_code(FORMAT) <= 127, "a `Run` holds signed bytes");
+    enum : u32 { ZERO = zero_code(FORMAT) };
 };
-enum : u32 { PANEL_ROWS = 16, RUN_LEN = 32 };
 
 // Part of 32 adjacent weights of `R` adjacent rows. A run has two halves of four words, and a
 // word holds four signed 8-bit codes; `W` words of each half are here. A weight is
@@ -19,42 +28,28 @@ template <int R, int W> struct Run {
     float scale[2][R], offset[2][R];
 };
 
-// Whether a block is eight runs, and not one.
-FN constexpr bool has_long_blocks(u32 format) { return (format >= Q2K && format <= Q6K) || format == IQ4XS; }
-
-// Whether the two halves of a run can differ in scale.
-FN bool has_split_scales(u32 format) { return format == Q2K || format == Q3K || format == Q6K; }
-
-// Whether a code can be negative.
-FN bool has_signed_codes(u32 format) { return format == Q8_0 || format == IQ4NL || format == IQ4XS || format == MXFP4; }
-
 FN float code_value(u32 codes, int byte) { return float(i32(codes << (24 - 8 * byte)) >> 24); }
 
-// The values of IQ4's 16 codes, then twice those of MXFP4's, for the low and the high nibbles.
+// The levels of the low nibbles and of the high ones.
 #ifdef DIALECT_CUDA
-FN Words<2> look_up_nibbles(u32 bits, bool mxfp4) {
-    const u32 a = mxfp4 ? 0x03020100u : 0xbfad9881u, b = mxfp4 ? 0x0c080604u : 0xf6eaddcfu;
-    const u32 c = mxfp4 ? 0xfdfeff00u : 0x26190d01u, d = mxfp4 ? 0xf4f8fafcu : 0x71594535u;
+FN Words<2> look_up_nibbles(u32 bits, CONSTANT i8 (&levels)[16]) {
+    // These fold to constants.
+    u32 table[4] = {};
+    UNROLL for (int i = 0; i < 16; i++) table[i / 4] |= u32(u8(levels[i])) << (8 * (i % 4));
     u32 values[2];
     UNROLL for (int h = 0; h < 2; h++) {
         // A permute picks among eight bytes; a code's top bit then picks between two permutes.
         const u32 codes = bits >> (16 * h), within = codes & 0x7777u;
-        values[h] = __byte_perm(__byte_perm(a, b, within), __byte_perm(c, d, within),
+        values[h] = __byte_perm(__byte_perm(table[0], table[1], within), __byte_perm(table[2], table[3], within),
                             0x3210u | (codes >> 1 & 0x4444u));
     }
     return {{__byte_perm(values[0], values[1], 0x6420u), __byte_perm(values[0], values[1], 0x7531u)}};
 }
 #else
-TABLE i8 NIBBLE_GRIDS[32] = {
-    -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
-    0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12,
-};
-
-FN Words<2> look_up_nibbles(u32 bits, bool mxfp4) {
-    const u32 grid = mxfp4 ? 16 : 0;
+FN Words<2> look_up_nibbles(u32 bits, CONSTANT i8 (&levels)[16]) {
     Words<2> values = {{0, 0}};
     UNROLL for (int i = 0; i < 8; i++) {
-        values.at[i % 2] |= u32(u8(NIBBLE_GRIDS[grid + (bits >> (4 * i) & 15)])) << (8 * (i / 2));
+        values.at[i % 2] |= u32(u8(levels[bits >> (4 * i) & 15])) << (8 * (i / 2));
     }
     return values;
 }
@@ -72,7 +67,7 @@ template <int R> FN Words<R> row_shorts(const DEVICE u8* block, u32 offset, u32 
     return fields;
 }
 
-// The steps that the formats share. Offsets are those of GGUF's blocks.
+// The steps that the formats share, then a `read` for each. Offsets are those of GGUF's blocks.
 template <int R, int W> struct Decoder {
     const DEVICE u8* block;
     u32 row, word;
@@ -89,12 +84,12 @@ template <int R, int W> struct Decoder {
         }
     }
 
-    // As `nibbles`, through IQ4's grid or twice MXFP4's.
-    FN void grid_nibbles(u32 offset, bool mxfp4) {
+    // As `nibbles`, through a lookup table.
+    FN void table_nibbles(u32 offset, CONSTANT i8 (&levels)[16]) {
         UNROLL for (int w = 0; w < W; w++) {
             Words<R> bits = row_words<R>(block, offset + 4 * (word + w), row);
             UNROLL for (int r = 0; r < R; r++) {
-                const Words<2> values = look_up_nibbles(bits.at[r], mxfp4);
+                const Words<2> values = look_up_nibbles(bits.at[r], levels);
                 out.codes[0][w][r] = values.at[0];
                 out.codes[1][w][r] = values.at[1];
             }
@@ -162,7 +157,7 @@ template <int R, int W> struct Decoder {
         }
     }
 
-    FN void q3k_scales(u32 run) {
+    FN void q3k_scales(u32 run, float zero) {
         Words<R> d = row_shorts<R>(block, 108, row);
         Words<R> low = row_words<R>(block, 96 + 4 * (run / 2 % 2), row);
         Words<R> high = row_words<R>(block, 104, row);
@@ -172,7 +167,7 @@ template <int R, int W> struct Decoder {
                 u32 six = (low.at[r] >> (byte + 4 * (run / 4)) & 15) |
                           (high.at[r] >> (byte + 2 * (run / 2)) & 3) << 4;
                 float scale = f16_to_float(d.at[r]) * float(i32(six) - 32);
-                set_half(h, r, scale, -4.0f * scale);
+                set_half(h, r, scale, -zero * scale);
             }
         }
     }
@@ -192,13 +187,13 @@ template <int R, int W> struct Decoder {
         }
     }
 
-    FN void q6k_scales(u32 run) {
+    FN void q6k_scales(u32 run, float zero) {
         Words<R> d = row_shorts<R>(block, 208, row);
         Words<R> packed = row_words<R>(block, 192 + 4 * (run / 2), row);
         UNROLL for (int h = 0; h < 2; h++) {
             UNROLL for (int r = 0; r < R; r++) {
                 float scale = f16_to_float(d.at[r]) * code_value(packed.at[r] >> (16 * (run % 2)), h);
-                set_half(h, r, scale, -32.0f * scale);
+                set_half(h, r, scale, -zero * scale);
             }
         }
     }
@@ -212,13 +207,83 @@ template <int R, int W> struct Decoder {
         }
     }
 
-    // 2^(e - 128): half the block's scale, because the grid is doubled.
+    // 2^(e - 128): half the block's scale, because the levels are doubled.
     FN void mxfp4_scale() {
         u32 exponents = *(const DEVICE u32*)(block + (row & ~3u)) >> (8 * (row % 4));
         UNROLL for (int r = 0; r < R; r++) {
             u32 e = exponents >> (8 * r) & 255;
             set_both(r, bits_to_float(e < 2 ? 0x00200000u << e : (e - 1) << 23), 0.0f);
         }
+    }
+
+    FN void read(Tag<Q8_0> format, u32) {
+        plane<8, 0>(2, 0);
+        centred_scale(format.ZERO);
+    }
+
+    FN void read(Tag<Q4_0> format, u32) {
+        nibbles(2);
+        centred_scale(format.ZERO);
+    }
+
+    FN void read(Tag<Q4_1>, u32) {
+        nibbles(4);
+        scale_and_offset();
+    }
+
+    FN void read(Tag<Q5_0> format, u32) {
+        nibbles(6);
+        fifth_bits(2);
+        centred_scale(format.ZERO);
+    }
+
+    FN void read(Tag<Q5_1>, u32) {
+        nibbles(8);
+        fifth_bits(4);
+        scale_and_offset();
+    }
+
+    FN void read(Tag<Q2K>, u32 run) {
+        plane<2, 0>(16 + 32 * (run / 4), 2 * (run % 4));
+        q2k_scales(run);
+    }
+
+    FN void read(Tag<Q3K> format, u32 run) {
+        plane<2, 0>(32 + 32 * (run / 4), 2 * (run % 4));
+        plane<1, 2>(0, run);
+        q3k_scales(run, format.ZERO);
+    }
+
+    FN void read(Tag<Q4K>, u32 run) {
+        plane<4, 0>(16 + 32 * (run / 2), 4 * (run % 2));
+        q4k_scales(run);
+    }
+
+    FN void read(Tag<Q5K>, u32 run) {
+        plane<4, 0>(48 + 32 * (run / 2), 4 * (run % 2));
+        plane<1, 4>(16, run);
+        q4k_scales(run);
+    }
+
+    FN void read(Tag<Q6K> format, u32 run) {
+        plane<4, 0>(64 * (run / 4) + 32 * (run % 2), 4 * (run / 2 % 2));
+        plane<2, 4>(128 + 32 * (run / 4), 2 * (run % 4));
+        q6k_scales(run, format.ZERO);
+    }
+
+    FN void read(Tag<IQ4NL> format, u32) {
+        table_nibbles(2, IQ4NL_LEVELS);
+        centred_scale(format.ZERO);
+    }
+
+    FN void read(Tag<IQ4XS>, u32 run) {
+        table_nibbles(8 + 16 * run, IQ4XS_LEVELS);
+        iq4xs_scales(run);
+    }
+
+    FN void read(Tag<MXFP4>, u32) {
+        table_nibbles(1, MXFP4_LEVELS);
+        mxfp4_scale();
     }
 };
 
@@ -227,68 +292,16 @@ template <int R, int W> struct Decoder {
 template <int R, int W>
 FN Run<R, W> decode(u32 format, u32 block_bytes, const DEVICE u8* panel, u32 index, u32 row,
                       u32 word) {
-    u32 run = index % 8;
+    u32 run = index % LONG_RUNS;
     Decoder<R, W> d;
-    d.block = panel + u64(has_long_blocks(format) ? index / 8 : index) * (PANEL_ROWS * block_bytes);
+    d.block = panel + u64(has_long_blocks(format) ? index / LONG_RUNS : index) * (PANEL_ROWS * block_bytes);
     d.row = row;
     d.word = word;
-    switch (format) {
-        case Q8_0:
-            d.template plane<8, 0>(2, 0);
-            d.centred_scale(0.0f);
-            break;
-        case Q4_0:
-            d.nibbles(2);
-            d.centred_scale(8.0f);
-            break;
-        case Q4_1:
-            d.nibbles(4);
-            d.scale_and_offset();
-            break;
-        case Q5_0:
-            d.nibbles(6);
-            d.fifth_bits(2);
-            d.centred_scale(16.0f);
-            break;
-        case Q5_1:
-            d.nibbles(8);
-            d.fifth_bits(4);
-            d.scale_and_offset();
-            break;
-        case Q2K:
-            d.template plane<2, 0>(16 + 32 * (run / 4), 2 * (run % 4));
-            d.q2k_scales(run);
-            break;
-        case Q3K:
-            d.template plane<2, 0>(32 + 32 * (run / 4), 2 * (run % 4));
-            d.template plane<1, 2>(0, run);
-            d.q3k_scales(run);
-            break;
-        case Q4K:
-            d.template plane<4, 0>(16 + 32 * (run / 2), 4 * (run % 2));
-            d.q4k_scales(run);
-            break;
-        case Q5K:
-            d.template plane<4, 0>(48 + 32 * (run / 2), 4 * (run % 2));
-            d.template plane<1, 4>(16, run);
-            d.q4k_scales(run);
-            break;
-        case Q6K:
-            d.template plane<4, 0>(64 * (run / 4) + 32 * (run % 2), 4 * (run / 2 % 2));
-            d.template plane<2, 4>(128 + 32 * (run / 4), 2 * (run % 4));
-            d.q6k_scales(run);
-            break;
-        case IQ4NL:
-            d.grid_nibbles(2, false);
-            d.centred_scale(0.0f);
-            break;
-        case IQ4XS:
-            d.grid_nibbles(8 + 16 * run, false);
-            d.iq4xs_scales(run);
-            break;
-        default:
-            d.grid_nibbles(1, true);
-            d.mxfp4_scale();
-    }
+#define READ(FORMAT) case FORMAT: d.read(Tag<FORMAT>(), run); break;
+#define READ_LAST(FORMAT) default: d.read(Tag<FORMAT>(), run);
+    // A format without a `read` does not compile.
+    switch (format) { EACH_QUANTISED(READ, READ_LAST) }
+#undef READ
+#undef READ_LAST
     return d.out;
 }

@@ -30,7 +30,7 @@ FN MatrixData either(bool second, MatrixData a, MatrixData b) {
                       second ? b.bias : a.bias};
 }
 
-FN bool is_dense(CONSTANT DeviceMatrices& m) { return m.format <= BF16; }
+FN bool is_dense(CONSTANT DeviceMatrices& m) { return is_dense_format(m.format); }
 
 // Dense row `row`, or the panel that holds quantised row `row`. Rows past the end read the last.
 FN const DEVICE u8* find_row(CONSTANT DeviceMatrices& m, MatrixData data, u32 expert, u32 row) {
@@ -124,6 +124,9 @@ FN DenseBlock<R> load_aligned(CONSTANT DeviceMatrices& m, MatrixData data, u32 e
     }
     return block;
 }
+
+static_assert(FIRST_QUANTISED == 3 && DTYPE_F32 + F32 == DTYPE_F32 && DTYPE_F32 + F16 == DTYPE_F16 && DTYPE_F32 + BF16 == DTYPE_BF16,
+              "the dense formats are these three, and lie as their DTYPEs do");
 
 // The same for any dense rows.
 template <int R>

@@ -13,6 +13,7 @@ use crate::cpu::grouping::Pair;
 use crate::cpu::matmul::{self, Weights, scale_of};
 use crate::cpu::pool;
 use crate::cpu::simd::{LANES, Lanes, Simd, floats};
+use crate::format::assert_quantised;
 use crate::spec::{InputGradientSpec, Matrices};
 
 /// Floats from one row of gradients to the next, in a tile's copy of them.
@@ -22,6 +23,7 @@ const LEAST_WIDTH: usize = 64;
 /// Rows of the next block that a tile prefetches: all of them, for an expert of 128 pairs.
 const ROWS_PER_TILE: usize = 12;
 const JOBS_PER_THREAD: usize = 2;
+assert_quantised!(|format| WIDTH.is_multiple_of(format.block_len()), "a job decodes whole blocks");
 
 /// # Safety
 /// `buffers` are the live storages of `spec`. `out` is writable, of the spec's size, which is not
@@ -88,7 +90,7 @@ pub(super) unsafe fn run<S: Simd>(
 
 /// Other weights are packed 16 rows at a time, from columns.
 fn has_dense_rows(m: &Matrices) -> bool {
-    m.format.dtype().is_some() && m.step == 1
+    m.format.is_dense() && m.step == 1
 }
 
 #[inline(always)]

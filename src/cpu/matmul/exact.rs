@@ -4,9 +4,10 @@
 use super::unpack::{CodeClass, PanelBlock, Unpack};
 use super::{Product, for_each_tile};
 use crate::cpu::simd::{Lanes, Simd};
+use crate::format::assert_quantised;
 
-/// A multiple of every block length.
 const CHUNK: usize = 256;
+assert_quantised!(|format| CHUNK.is_multiple_of(format.block_len()), "a chunk is whole blocks");
 
 /// # Safety
 /// `product`'s panels of `U` are readable, and its `xs` are rows of `Inputs` in `InputEncoding::F32`.

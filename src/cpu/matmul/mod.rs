@@ -146,11 +146,8 @@ impl Slice<'_> {
     /// The first weight's place in its buffer.
     fn start(&self) -> usize {
         let spec = self.weights.spec;
-        let row = if spec.format.dtype().is_some() {
-            self.rows.start
-        } else {
-            self.rows.start / PANEL_ROWS
-        };
+        let row =
+            if spec.format.is_dense() { self.rows.start } else { self.rows.start / PANEL_ROWS };
         spec.offset + self.expert * spec.expert_stride + row * spec.row_stride
     }
 
@@ -229,7 +226,7 @@ impl Slice<'_> {
     /// Those columns are whole blocks of the matrix.
     pub unsafe fn decode<S: Simd>(&self, s: S, first: usize, columns: &mut [Lanes]) {
         let format = self.weights.spec.format;
-        if format.dtype().is_some() {
+        if format.is_dense() {
             return s.run(
                 #[inline(always)]
                 // SAFETY: the caller's promise.

@@ -13,11 +13,16 @@ use super::streams::{Chunk, Prefetcher, for_each_chunk};
 use super::unpack::{CodeClass, PanelBlock, Unpack};
 use super::{Product, for_each_tile};
 use crate::cpu::simd::{Kernel, Lanes, Simd, unroll};
+use crate::format::{RUN_LEN, assert_quantised};
 
 /// Runs of 32 weights in a chunk that is unpacked in registers: as many as the longest block has.
 const DIRECT_RUNS: usize = 8;
 /// Runs that are staged at a time, of all a tile's panels: 12 KiB.
 const STAGED_RUNS: usize = 16;
+assert_quantised!(
+    |format| (DIRECT_RUNS * RUN_LEN).is_multiple_of(format.block_len()),
+    "a direct chunk is whole blocks",
+);
 
 /// A run that prefetches as many bytes as it holds as its words are read: memory serves an even
 /// flow of requests faster than bursts.

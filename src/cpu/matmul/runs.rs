@@ -6,6 +6,17 @@ use std::marker::PhantomData;
 use super::int8::Int8Block;
 use super::unpack::{CodeClass, Header, PanelBlock, Unpack};
 use crate::cpu::simd::{Dot, Simd, unroll};
+use crate::format::{RUN_LEN, assert_quantised};
+
+const _: () = assert!(RUN_LEN == 32, "a run is eight words of codes, and one `Int8Block`");
+assert_quantised!(
+    |format| matches!(format.group_len(), 16 | 32),
+    "`accumulate` takes a run as one group or two",
+);
+assert_quantised!(
+    |format| format.block_len() == RUN_LEN || format.block_len().is_multiple_of(4 * RUN_LEN),
+    "`for_each_run` takes a block's runs singly or in fours",
+);
 
 const fn is_signed<S: Simd, C: CodeClass>() -> bool {
     C::MAX_CODE > 127 && S::SIGNED_CODES

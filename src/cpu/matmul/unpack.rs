@@ -5,7 +5,7 @@
 //! word of 16 rows; see `format::panel`.
 
 use crate::cpu::simd::{LANES, Simd};
-use crate::format::{Format, IQ4_GRID, MXFP4_GRID};
+use crate::format::{Format, RUN_LEN};
 
 /// What the integer kernel needs to know of a format.
 pub(super) trait CodeClass {
@@ -19,6 +19,19 @@ pub(super) struct Codes<const GROUP: usize, const MAX: u8>;
 impl<const GROUP: usize, const MAX: u8> CodeClass for Codes<GROUP, MAX> {
     const GROUP: usize = GROUP;
     const MAX_CODE: u8 = MAX;
+}
+
+/// The code that stands for 0. Levels are raised so that none is negative: by 128 if they need
+/// the whole byte, so that a tier with signed products only has to flip a bit.
+const fn zero_code(format: Format) -> u8 {
+    let (low, high) = format.codes().range();
+    if high - low > 127 { 128 } else { -low as u8 }
+}
+
+/// A bound on the codes. It is rounded up, so that more formats share a class, and its tiles' code.
+const fn max_code(format: Format) -> u8 {
+    let highest = (format.codes().range().1 + zero_code(format) as i16) as u8;
+    u8::MAX >> (highest | 15).leading_zeros()
 }
 
 /// One block of each of a panel's 16 rows.
@@ -120,10 +133,13 @@ fn less_minimum<S: Simd>(b: PanelBlock<S>, offset: usize, factors: [S::I; 4]) ->
     Header { scale: b.half(offset), offset: b.s.sub(b.s.splat(0.0), b.half(offset + 2)), factors }
 }
 
-const fn shifted(grid: [i8; 16], zero: u8) -> [u8; 16] {
+/// The format's lookup table, as codes.
+const fn code_table(format: Format) -> [u8; 16] {
+    let (levels, zero) = (format.codes().table(), zero_code(format));
+    assert!(levels.len() == 16, "`Simd::lookup` takes a table of 16");
     let (mut codes, mut index) = ([0; 16], 0);
     while index < 16 {
-        codes[index] = zero.wrapping_add_signed(grid[index]);
+        codes[index] = zero.wrapping_add_signed(levels[index]);
         index += 1;
     }
     codes
@@ -133,8 +149,9 @@ pub(super) trait Unpack {
     const FORMAT: Format;
     type CodeClass: CodeClass;
 
-    /// Runs of 32 weights in a block.
-    const RUNS: usize = Self::FORMAT.block_len() / 32;
+    const ZERO: u8 = zero_code(Self::FORMAT);
+    /// Runs in a block.
+    const RUNS: usize = Self::FORMAT.block_len() / RUN_LEN;
     /// A block's size in a panel.
     const BYTES: usize = LANES * Self::FORMAT.block_bytes();
     const RUN_BYTES: usize = Self::BYTES / Self::RUNS;
@@ -148,13 +165,15 @@ pub(super) trait Unpack {
     /// The scale and the offset of the block's group `group`.
     #[inline(always)]
     fn scale<S: Simd>(_s: S, header: &Header<S>, _group: usize) -> (S::F, S::F) {
+        const { assert!(Self::FORMAT.group_len() == Self::FORMAT.block_len(), "groups need a `scale`") };
         (header.scale, header.offset)
     }
 }
 
-/// Defines each format's unpacker, and `with_format!`, which picks one at run time.
+/// Defines each format's unpacker, and `with_format!`, which picks one at run time. Its match
+/// does not compile while a format has none.
 macro_rules! formats {
-    ($($name:ident: $class:ty {
+    ($($name:ident {
         header($hb:ident) $header:block
         codes($b:ident, $run:pat_param, $word:ident) $codes:block
         $(scale($s:ident, $h:ident, $group:ident) $scale:block)?
@@ -165,7 +184,8 @@ macro_rules! formats {
 
             impl Unpack for $name {
                 const FORMAT: Format = Format::$name;
-                type CodeClass = $class;
+                type CodeClass =
+                    Codes<{ Format::$name.group_len() }, { max_code(Format::$name) }>;
 
                 #[inline(always)]
                 fn header<S: Simd>($hb: PanelBlock<S>) -> Header<S> $header
@@ -194,34 +214,34 @@ macro_rules! formats {
 }
 
 formats! {
-    Q8_0: Codes<32, 255> {
-        header(b) { centred_header(b.s, b.half(0), 128) }
+    Q8_0 {
+        header(b) { centred_header(b.s, b.half(0), Self::ZERO) }
         codes(b, _, word) { b.s.xor(b.word(2, word), b.s.splat_int(0x8080_8080_u32 as i32)) }
     }
-    Q4_0: Codes<32, 15> {
-        header(b) { centred_header(b.s, b.half(0), 8) }
+    Q4_0 {
+        header(b) { centred_header(b.s, b.half(0), Self::ZERO) }
         codes(b, _, word) { b.nibbles(2, word) }
     }
-    Q4_1: Codes<32, 15> {
+    Q4_1 {
         header(b) { Header::new(b.s, b.half(0), b.half(2)) }
         codes(b, _, word) { b.nibbles(4, word) }
     }
-    Q5_0: Codes<32, 31> {
-        header(b) { centred_header(b.s, b.half(0), 16) }
+    Q5_0 {
+        header(b) { centred_header(b.s, b.half(0), Self::ZERO) }
         codes(b, _, word) { join(b.s, b.nibbles(6, word), b.bits(2, 0, word, 1), 4) }
     }
-    Q5_1: Codes<32, 31> {
+    Q5_1 {
         header(b) { Header::new(b.s, b.half(0), b.half(2)) }
         codes(b, _, word) { join(b.s, b.nibbles(8, word), b.bits(4, 0, word, 1), 4) }
     }
-    Q2K: Codes<16, 15> {
+    Q2K {
         header(b) { less_minimum(b, 80, [b.word(0, 0), b.word(0, 1), b.word(0, 2), b.word(0, 3)]) }
         codes(b, run, word) { b.bits(16, 8 * (run / 4) + word, 2 * (run % 4), 2) }
         scale(s, h, group) {
             (s.mul(h.scale, h.factor(s, group, 0, 4)), s.mul(h.offset, h.factor(s, group, 4, 4)))
         }
     }
-    Q3K: Codes<16, 15> {
+    Q3K {
         header(b) {
             let mut header = Header::new(b.s, b.half(108), b.s.splat(0.0));
             for (word, factors) in header.factors.iter_mut().enumerate() {
@@ -232,21 +252,23 @@ formats! {
         codes(b, run, word) {
             join(b.s, b.bits(32, 8 * (run / 4) + word, 2 * (run % 4), 2), b.bits(0, word, run, 1), 2)
         }
-        scale(s, h, group) { centred(s, s.mul(h.scale, s.sub(h.factor(s, group, 0, 8), s.splat(32.0))), 4) }
+        scale(s, h, group) {
+            centred(s, s.mul(h.scale, s.sub(h.factor(s, group, 0, 8), s.splat(32.0))), Self::ZERO)
+        }
     }
-    Q4K: Codes<32, 15> {
+    Q4K {
         header(b) { six_bit_header(b) }
         codes(b, run, word) { b.bits(16, 8 * (run / 2) + word, 4 * (run % 2), 4) }
         scale(s, h, group) { six_bit_scale(s, h, group) }
     }
-    Q5K: Codes<32, 31> {
+    Q5K {
         header(b) { six_bit_header(b) }
         codes(b, run, word) {
             join(b.s, b.bits(48, 8 * (run / 2) + word, 4 * (run % 2), 4), b.bits(16, word, run, 1), 4)
         }
         scale(s, h, group) { six_bit_scale(s, h, group) }
     }
-    Q6K: Codes<16, 63> {
+    Q6K {
         header(b) {
             let mut header = Header::new(b.s, b.half(208), b.s.splat(0.0));
             for (word, factors) in header.factors.iter_mut().enumerate() {
@@ -258,34 +280,36 @@ formats! {
             let low = b.bits(0, 16 * (run / 4) + 8 * (run % 2) + word, 4 * (run / 2 % 2), 4);
             join(b.s, low, b.bits(128, 8 * (run / 4) + word, 2 * (run % 4), 2), 4)
         }
-        scale(s, h, group) { centred(s, s.mul(h.scale, s.sub(h.factor(s, group, 0, 8), s.splat(128.0))), 32) }
+        scale(s, h, group) {
+            centred(s, s.mul(h.scale, s.sub(h.factor(s, group, 0, 8), s.splat(128.0))), Self::ZERO)
+        }
     }
-    IQ4NL: Codes<32, 255> {
-        header(b) { centred_header(b.s, b.half(0), 128) }
-        codes(b, _, word) { b.s.lookup(const { shifted(IQ4_GRID, 128) }, b.nibbles(2, word)) }
+    IQ4NL {
+        header(b) { centred_header(b.s, b.half(0), Self::ZERO) }
+        codes(b, _, word) { b.s.lookup(const { code_table(Self::FORMAT) }, b.nibbles(2, word)) }
     }
-    IQ4XS: Codes<32, 255> {
+    IQ4XS {
         header(b) {
             let mut header = Header::new(b.s, b.half(0), b.s.splat(0.0));
             (header.factors[0], header.factors[1]) = (b.word(4, 0), b.s.widen_u16(b.field(2)));
             header
         }
-        codes(b, run, word) { b.s.lookup(const { shifted(IQ4_GRID, 128) }, b.nibbles(8 + 16 * run, word)) }
+        codes(b, run, word) { b.s.lookup(const { code_table(Self::FORMAT) }, b.nibbles(8 + 16 * run, word)) }
         scale(s, h, group) {
             let low = s.and(s.shr(h.factors[0], 4 * group), s.splat_int(15));
             let high = s.and(s.shr(h.factors[1], 2 * group), s.splat_int(3));
-            centred(s, s.mul(h.scale, s.sub(s.to_float(join(s, low, high, 4)), s.splat(32.0))), 128)
+            centred(s, s.mul(h.scale, s.sub(s.to_float(join(s, low, high, 4)), s.splat(32.0))), Self::ZERO)
         }
     }
-    MXFP4: Codes<32, 31> {
+    MXFP4 {
         header(b) {
             // 2^(e - 128), since the grid is doubled. Exponents 0 and 1 give subnormals.
             let (s, exponent) = (b.s, b.s.widen_u8(b.field(0)));
             let normal = s.as_float(s.shl(s.add_int(exponent, s.splat_int(-1)), 23));
             let subnormal = s.as_float(s.shl(s.add_int(exponent, s.splat_int(1)), 21));
-            centred_header(s, s.select(s.gt(s.splat(2.0), s.to_float(exponent)), subnormal, normal), 12)
+            centred_header(s, s.select(s.gt(s.splat(2.0), s.to_float(exponent)), subnormal, normal), Self::ZERO)
         }
-        codes(b, _, word) { b.s.lookup(const { shifted(MXFP4_GRID, 12) }, b.nibbles(1, word)) }
+        codes(b, _, word) { b.s.lookup(const { code_table(Self::FORMAT) }, b.nibbles(1, word)) }
     }
 }
 

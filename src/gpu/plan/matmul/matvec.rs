@@ -7,6 +7,7 @@ use super::mlps;
 use super::operands::{
     DeviceMatrices, DeviceRoute, Inputs, Pass, Product, Route, Sink, Source, matrix_bindings,
 };
+use crate::format::RUN_LEN;
 use crate::gpu::plan::args::{DeviceRows, device_struct, dtype_code};
 use crate::gpu::plan::{Args, Binding, Buffer, Kernel, Launch, Plan, Target, WARP};
 use crate::gpu::sources::{Dialect, MATVEC, MATVEC_ROUNDED};
@@ -60,7 +61,7 @@ enum MatvecKind {
 
 impl MatvecKind {
     fn of<'a>(all: impl Iterator<Item = &'a Matrices>, target: &Target) -> Self {
-        all.filter(|m| !is_dense(m)).fold(Self::Dense, |kind, m| match kind {
+        all.filter(|m| !m.format.is_dense()).fold(Self::Dense, |kind, m| match kind {
             Self::Dense | Self::Int16 if can_round(m, target) => Self::Int16,
             _ => Self::Floats,
         })
@@ -79,7 +80,7 @@ impl MatvecKind {
 fn can_round(m: &Matrices, target: &Target) -> bool {
     let fits =
         m.k <= MAX_ROUNDED && SUMS_BYTES + rounded_bytes(m) <= target.max_shared_bytes as usize;
-    !is_dense(m) && target.dialect == Dialect::Cuda && !m.exact && fits
+    !m.format.is_dense() && target.dialect == Dialect::Cuda && !m.exact && fits
 }
 
 /// The size of one rounded row of input to `m`.
@@ -139,16 +140,12 @@ pub(super) fn experts(
     }
     let [inward, outward] = Route::of_experts(spec);
     let kind = MatvecKind::of(mlps(spec).map(|(mlp, _)| &mlp.down), target);
-    let rounds =
-        downs(spec).map(|down| kind == MatvecKind::Int16 && down.is_some_and(|m| !is_dense(m)));
+    let rounds = downs(spec)
+        .map(|down| kind == MatvecKind::Int16 && down.is_some_and(|m| !m.format.is_dense()));
     plan.push(multiply(&products, rounds, inward, &Source::operand(&spec.xs, 0, 1), target)?);
     let hidden: Vec<_> = products.iter().map(|product| product.1).collect();
     plan.push(multiply_and_sum(spec, kind, outward, &hidden, out, target)?);
     Ok(())
-}
-
-fn is_dense(m: &Matrices) -> bool {
-    m.format.dtype().is_some()
 }
 
 fn downs(spec: &ExpertsSpec) -> [Option<&Matrices>; 2] {
@@ -157,7 +154,7 @@ fn downs(spec: &ExpertsSpec) -> [Option<&Matrices>; 2] {
 
 /// The pieces of a row, each of which a few lanes take at once.
 fn pieces(m: &Matrices) -> usize {
-    m.k.div_ceil(if is_dense(m) { 8 } else { 32 })
+    m.k.div_ceil(if m.format.is_dense() { 8 } else { RUN_LEN })
 }
 
 /// The fewest warps that take `pieces`, at `lanes` each, in as few rounds as `most` would.
@@ -185,7 +182,7 @@ fn multiply(
     let lanes = if kind == MatvecKind::Dense { 1 } else { 4 };
     let rounded = parts.map(|parts| {
         let quantised =
-            parts.into_iter().flatten().find(|m| kind == MatvecKind::Int16 && !is_dense(m));
+            parts.into_iter().flatten().find(|m| kind == MatvecKind::Int16 && !m.format.is_dense());
         quantised.map_or(0, rounded_bytes)
     });
     let passes = [0, 1].map(|set| match products.get(set) {

@@ -1,4 +1,4 @@
-//! The operands of the product kernels, and their twins in `kernels/shared/matmul/operands.h`.
+//! The operands of the product kernels, and their twins in `kernels/shared/matmul/`.
 
 use bytemuck::Zeroable;
 use candle_core::{DType, Result};
@@ -256,5 +256,21 @@ impl<'a> Product<'a> {
             activation: self.activation.map_or(DeviceActivation::zeroed(), DeviceActivation::new),
             row_blocks: self.matrices.n.div_ceil(block_rows) as u32,
         }
+    }
+}
+
+/// The size of a `TilePair`.
+pub(super) const PAIR_BYTES: usize = 16;
+
+device_struct! {
+    pub(super) struct TileArgs {
+        pub pass: Pass,
+        pub route: DeviceRoute,
+        pub xs: Inputs,
+        pub factor_offset: u64,
+        pub pairs: u32,
+        pub height: u32,
+        pub tiles: u32,
+        pub has_factors: u32,
     }
 }

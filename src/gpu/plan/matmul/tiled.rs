@@ -7,9 +7,9 @@ use candle_core::{DType, Result, bail};
 
 use super::grouping::{GROUPING_BYTES, chunks, group_pairs};
 use super::mlps;
-use super::operands::{DeviceRoute, Gate, Product, Route, Sink, Source, matrix_bindings};
+use super::operands::{DeviceRoute, Gate, Product, Route, Sink, Source, TileArgs, matrix_bindings};
 use super::prepare::{Prepared, TileEncoding, prepared_bytes};
-use super::tiles::{TileArgs, Tiles};
+use super::tiles::Tiles;
 use crate::gpu::plan::args::{DeviceRows, device_struct, dtype_code};
 use crate::gpu::plan::{Args, Binding, Buffer, Kernel, Launch, Plan, Target, WARP};
 use crate::gpu::sources::TILES;

@@ -2,10 +2,9 @@
 
 use candle_core::DType;
 
-use super::operands::{DeviceRoute, Inputs, Pass, is_aligned};
+use super::operands::{PAIR_BYTES, TileArgs, is_aligned};
 use super::wgmma;
-use crate::format::Format;
-use crate::gpu::plan::args::device_struct;
+use crate::format::{Format, assert_quantised};
 use crate::gpu::plan::{Args, Kernel, Launch, Target};
 use crate::gpu::sources::{Dialect, MMA, SIMDGROUP, TILES};
 use crate::spec::{Matrices, MulMatIdSpec};
@@ -13,23 +12,21 @@ use crate::spec::{Matrices, MulMatIdSpec};
 /// The columns that the int8 kernels stage at once, and the bytes of as many prepared activations.
 pub(super) const INT8_STEP: usize = 256;
 pub(super) const INT8_RECORD_BYTES: usize = 384;
-/// The size of a `TilePair`.
-pub(super) const PAIR_BYTES: usize = 16;
 /// What every card from sm_80 on allows a block. Two such blocks fit an H100's multiprocessor.
 const MAX_SHARED_BYTES: usize = 99 << 10;
+const MMA_WIDTH: usize = 128;
+const INT8_HEIGHTS: [usize; 3] = [16, 32, 64];
 
-device_struct! {
-    pub(super) struct TileArgs {
-        pub pass: Pass,
-        pub route: DeviceRoute,
-        pub xs: Inputs,
-        pub factor_offset: u64,
-        pub pairs: u32,
-        pub height: u32,
-        pub tiles: u32,
-        pub has_factors: u32,
-    }
+const fn int8_stages_bytes(format: Format, height: usize) -> usize {
+    2 * (height * INT8_RECORD_BYTES + MMA_WIDTH * format.row_bytes(INT8_STEP))
 }
+
+assert_quantised!(
+    |format| INT8_STEP.is_multiple_of(format.block_len())
+        && INT8_HEIGHTS[0] * PAIR_BYTES + int8_stages_bytes(format, INT8_HEIGHTS[0])
+            <= MAX_SHARED_BYTES,
+    "an int8 tile stages whole blocks, and the smallest fits shared memory",
+);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Tiles {
@@ -68,7 +65,7 @@ impl Tiles {
         let narrow = matches!(kind, Self::Plain | Self::Simdgroup)
             && !target.plain
             && spec.ids.is_none()
-            && m.format.dtype().is_some()
+            && m.format.is_dense()
             && is_aligned(m)
             && spec.xs.is_aligned(16)
             && blocks < 2 * target.multiprocessors as usize;
@@ -80,7 +77,7 @@ impl Tiles {
         match self {
             Self::Plain | Self::Simdgroup => 64,
             Self::Narrow => 16,
-            Self::Half(_) | Self::Int8(_) => 128,
+            Self::Half(_) | Self::Int8(_) => MMA_WIDTH,
             Self::Wgmma(_) => wgmma::WIDTH,
         }
     }
@@ -90,7 +87,7 @@ impl Tiles {
         let heights: &[usize] = match self {
             Self::Plain | Self::Simdgroup => &[32],
             Self::Half(_) => &[32, 64, 128],
-            Self::Int8(_) => &[16, 32, 64],
+            Self::Int8(_) => &INT8_HEIGHTS,
             Self::Narrow => &[16],
             Self::Wgmma(_) => &[wgmma::HEIGHT],
         };
@@ -108,9 +105,7 @@ impl Tiles {
             Self::Plain | Self::Simdgroup => (32 * (width + 4) + height * 36) * size_of::<f32>(),
             Self::Narrow | Self::Wgmma(_) => 0,
             Self::Half(_) => 3 * (width + height) * 128,
-            Self::Int8(format) => {
-                2 * (height * INT8_RECORD_BYTES + width * format.row_bytes(INT8_STEP))
-            }
+            Self::Int8(format) => int8_stages_bytes(format, height),
         };
         height * PAIR_BYTES + stages.max(height * (width + 4) * size_of::<f32>())
     }

@@ -1,7 +1,7 @@
 //! The launch of Hopper's tiles: how `kernels/cuda/wgmma/rings.h` divides shared memory.
 
-use super::tiles::{PAIR_BYTES, TileArgs};
-use crate::format::Format;
+use super::operands::{PAIR_BYTES, TileArgs};
+use crate::format::{Format, assert_quantised};
 use crate::gpu::plan::args::device_struct;
 use crate::gpu::plan::{Args, Kernel, Launch, Target, WARP};
 use crate::gpu::sources::WGMMA;
@@ -17,6 +17,17 @@ const MOST_STAGES: usize = 8;
 /// The padding, three jobs, and two signals for each stage of three rings.
 const FIXED_BYTES: usize = 1024 + 3 * (16 + HEIGHT * PAIR_BYTES) + 3 * MOST_STAGES * 16;
 
+/// A stage of weights has a step's columns, or one block's if that is longer.
+const fn weight_stage_bytes(format: Format) -> usize {
+    WIDTH * format.row_bytes(STEP.next_multiple_of(format.block_len()))
+}
+
+assert_quantised!(
+    |format| FIXED_BYTES + FEWEST_INPUT_STAGES * INPUT_STAGE_BYTES + 2 * weight_stage_bytes(format)
+        <= Target::H100.max_shared_bytes as usize,
+    "two stages of weights fit shared memory",
+);
+
 device_struct! {
     struct WgmmaArgs {
         tiles: TileArgs,
@@ -30,12 +41,12 @@ device_struct! {
 /// A block for each multiprocessor, with as many stages as fit.
 pub(super) fn launch(format: Format, tiles: TileArgs, jobs: usize, target: &Target) -> Launch {
     let blocks = jobs.min(target.multiprocessors as usize);
-    let stage_bytes = WIDTH * format.row_bytes(format.block_len().max(STEP));
+    let stage_bytes = weight_stage_bytes(format);
     let room = target.max_shared_bytes as usize - FIXED_BYTES;
     let weights = ((room - FEWEST_INPUT_STAGES * INPUT_STAGE_BYTES) / stage_bytes).min(MOST_STAGES);
     let inputs = ((room - weights * stage_bytes) / INPUT_STAGE_BYTES).min(MOST_STAGES);
     Launch {
-        kernel: Kernel::new(&WGMMA, WGMMA.variants[format as usize - 1], "tile_wgmma"),
+        kernel: Kernel::new(&WGMMA, format.identifier(), "tile_wgmma"),
         grid: [blocks, 1, 1],
         threads: 16 * WARP,
         shared_bytes: (FIXED_BYTES + weights * stage_bytes + inputs * INPUT_STAGE_BYTES) as u32,
