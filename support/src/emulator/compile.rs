@@ -175,8 +175,9 @@ pub fn unit(set: &KernelSet, variant: &str, target: &Target) -> Result<&'static 
         *UNITS.lock().unwrap().entry(name.clone()).or_insert_with(|| Box::leak(Box::default()));
     once(cell, || {
         let source = set.source(dialect, variant, |path| {
+            let kernels = Path::new(env!("CARGO_MANIFEST_DIR")).join("../kernels");
             fs::read_to_string(own_file("models").join(path))
-                .or_else(|_| fs::read_to_string(own_file("kernels").join(path)))
+                .or_else(|_| fs::read_to_string(kernels.join(path)))
         })?;
         lint::check_text(&source)?;
         let fused = is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
