@@ -12,7 +12,7 @@ use super::json::Keys;
 use super::sparse::Layers;
 use super::within;
 use crate::format::Format;
-use crate::spec::{Activation, GroupScore, Groups};
+use crate::spec::{Activation, GroupScore, Groups, Scoring};
 
 /// The MoE settings of a model, for [`MoeLayer::load`](crate::MoeLayer::load).
 ///
@@ -42,6 +42,9 @@ pub(super) struct Model {
     /// 0 if there is no shared expert.
     pub shared_width: usize,
     pub latent: Option<usize>,
+    /// Whether the shared expert and the latent projections have biases.
+    pub has_linear_bias: bool,
+    pub scoring: Scoring,
     pub renormalize: bool,
     pub scale: f64,
     pub groups: Option<Groups>,
@@ -79,8 +82,12 @@ impl MoeConfig {
     /// If the text is not JSON, a key is missing or has a wrong value, or the `model_type`, the
     /// activation or the `quantization_config` is not supported. The error names which.
     pub fn from_json(config: &str) -> Result<Self> {
-        let model = Keys::parse(config).and_then(|keys| Model::read(&keys));
-        let model = within("MoeConfig::from_json", model)?.map(Arc::new);
+        within("MoeConfig::from_json", Self::read(config, None))
+    }
+
+    /// Reads `config` as the family `read_as`, or else as its own `model_type`.
+    pub(super) fn read(config: &str, read_as: Option<&str>) -> Result<Self> {
+        let model = Model::read(&Keys::parse(config)?, read_as)?.map(Arc::new);
         Ok(Self { model, layer: None, format: None })
     }
 
@@ -124,8 +131,8 @@ impl MoeConfig {
 }
 
 impl Model {
-    fn read(keys: &Keys) -> Result<Option<Self>> {
-        let model_type = keys.required(&["model_type"], Keys::text)?;
+    fn read(keys: &Keys, read_as: Option<&str>) -> Result<Option<Self>> {
+        let model_type = read_as.map_or_else(|| keys.required(&["model_type"], Keys::text), Ok)?;
         let family = Family::of_model_type(model_type.strip_suffix("_text").unwrap_or(model_type))?;
         let layers = Layers::read(keys, family.dense_layers)?;
         if matches!(&layers, Layers::Listed(layers) if layers.is_empty()) {
@@ -136,6 +143,8 @@ impl Model {
             return Ok(None);
         }
         let width = keys.required(&[family.width_key], Keys::positive)?;
+        let top_k = keys.required(family.top_k_keys, Keys::sizes)?;
+        let (renormalize, scale) = read_weighting(keys, family, &top_k)?;
         Ok(Some(Self {
             family,
             hidden: keys.required(&["hidden_size"], Keys::positive)?,
@@ -153,15 +162,13 @@ impl Model {
                 Variant::Nemotron => keys.positive("moe_latent_size")?,
                 _ => None,
             },
-            renormalize: match family.renormalize {
-                Renormalize::Always => true,
-                Renormalize::ByKey(default) => keys.flag("norm_topk_prob")?.unwrap_or(default),
-                Renormalize::Never => false,
+            has_linear_bias: match family.linear_bias_key {
+                Some(key) => keys.flag(key)?.unwrap_or(false),
+                None => false,
             },
-            scale: match family.scale {
-                Some(default) => keys.number("routed_scaling_factor")?.unwrap_or(default),
-                None => 1.0,
-            },
+            scoring: read_scoring(keys, family)?,
+            renormalize,
+            scale,
             groups: read_groups(keys, family.grouping)?,
             has_selection_bias: match family.selection_bias_key {
                 Some(key) => keys.flag(key)?.unwrap_or(true),
@@ -177,10 +184,40 @@ impl Model {
                 None => Encoding::Floats,
             },
             count: PerLayer(count),
-            top_k: PerLayer(keys.required(family.top_k_keys, Keys::sizes)?),
+            top_k: PerLayer(top_k),
             layers,
         }))
     }
+}
+
+fn read_scoring(keys: &Keys, family: &Family) -> Result<Scoring> {
+    let Some(key) = family.scoring_key else { return Ok(family.scoring) };
+    Ok(match keys.text(key)? {
+        None => family.scoring,
+        Some("softmax") => Scoring::Softmax,
+        Some("sigmoid") => Scoring::Sigmoid,
+        Some(name) => bail!("expected {key} softmax or sigmoid, got {name:?}"),
+    })
+}
+
+/// Whether the picked scores are divided by their sum, and the factor that follows.
+fn read_weighting(keys: &Keys, family: &Family, top_k: &[usize]) -> Result<(bool, f64)> {
+    let scale = match family.scale {
+        Some(default) => keys.number("routed_scaling_factor")?.unwrap_or(default),
+        None => 1.0,
+    };
+    let asked = |default| Result::Ok(keys.flag("norm_topk_prob")?.unwrap_or(default));
+    Ok(match family.renormalize {
+        Renormalize::Always => (true, scale),
+        Renormalize::ByKey(default) => (asked(default)?, scale),
+        Renormalize::InPlaceOfScale if asked(false)? && top_k.iter().any(|&k| k > 1) => {
+            if top_k.contains(&1) {
+                bail!("norm_topk_prob is not supported where only some layers pick one expert")
+            }
+            (true, 1.0)
+        }
+        Renormalize::InPlaceOfScale | Renormalize::Never => (false, scale),
+    })
 }
 
 fn read_groups(keys: &Keys, grouping: Grouping) -> Result<Option<Groups>> {

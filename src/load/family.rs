@@ -10,6 +10,8 @@ pub(super) enum Renormalize {
     Always,
     /// As `norm_topk_prob` says, and this where it is absent.
     ByKey(bool),
+    /// If `norm_topk_prob` says so and k exceeds 1, and then `routed_scaling_factor` is left out.
+    InPlaceOfScale,
     Never,
 }
 
@@ -116,7 +118,9 @@ pub(super) struct Family {
     pub dense_layers: DenseLayers,
     /// The names that the gate projection goes by, without `.weight`.
     pub router: &'static [&'static str],
+    /// The default, where there is a key that can choose another.
     pub scoring: Scoring,
+    pub scoring_key: Option<&'static str>,
     pub renormalize: Renormalize,
     /// The default of `routed_scaling_factor`, if the family reads it.
     pub scale: Option<f64>,
@@ -128,6 +132,8 @@ pub(super) struct Family {
     pub activation: (&'static str, Activation),
     pub stacking: Stacking,
     pub shared: Option<Shared>,
+    /// The key that gives biases to the shared expert and the latent projections.
+    pub linear_bias_key: Option<&'static str>,
     pub variant: Variant,
 }
 
@@ -156,6 +162,7 @@ const MIXTRAL: Family = Family {
     dense_layers: DenseLayers::None,
     router: &["gate"],
     scoring: Scoring::Softmax,
+    scoring_key: None,
     renormalize: Renormalize::Always,
     scale: None,
     grouping: Grouping::None,
@@ -164,6 +171,7 @@ const MIXTRAL: Family = Family {
     activation: ("hidden_act", Activation::Silu),
     stacking: Stacking::Rows,
     shared: None,
+    linear_bias_key: None,
     variant: Variant::Plain,
 };
 
@@ -188,17 +196,16 @@ const QWEN2: Family = Family {
     ..QWEN3
 };
 
-/// Its GGUF files share V2's architecture, which stores every difference.
-const DEEPSEEK_V3: Family = Family {
-    model_types: &["deepseek_v3", "kimi_k2"],
-    gguf: stored(&[]),
+const GLM4: Family = Family {
+    model_types: &["glm4_moe"],
+    gguf: Architecture { needs_selection_bias: true, ..stored(&["glm4moe"]) },
     count_keys: &["n_routed_experts", "num_local_experts", "num_experts"],
     width_key: "moe_intermediate_size",
-    dense_layers: DenseLayers::Leading("first_k_dense_replace", 3),
+    dense_layers: DenseLayers::Leading("first_k_dense_replace", 1),
     scoring: Scoring::Sigmoid,
     renormalize: Renormalize::ByKey(true),
-    scale: Some(2.5),
-    grouping: Grouping::TopTwoSum(8, 4),
+    scale: Some(1.0),
+    grouping: Grouping::TopTwoSum(1, 1),
     selection_bias: &["gate.e_score_correction_bias"],
     shared: shared(
         "shared_experts",
@@ -256,8 +263,7 @@ static FAMILIES: [Family; 21] = [
         gguf: stored(&["deepseek2"]),
         dense_layers: DenseLayers::Leading("first_k_dense_replace", 0),
         scoring: Scoring::Softmax,
-        renormalize: Renormalize::Never,
-        scale: Some(1.0),
+        renormalize: Renormalize::InPlaceOfScale,
         grouping: Grouping::ByMethod,
         selection_bias: &[],
         shared: shared(
@@ -265,17 +271,20 @@ static FAMILIES: [Family; 21] = [
             SharedWidth::Multiple("n_shared_experts", 2),
             SharedKind::Plain,
         ),
-        ..DEEPSEEK_V3
+        linear_bias_key: Some("mlp_bias"),
+        ..GLM4
     },
-    DEEPSEEK_V3,
     Family {
-        model_types: &["glm4_moe"],
-        gguf: Architecture { needs_selection_bias: true, ..stored(&["glm4moe"]) },
-        dense_layers: DenseLayers::Leading("first_k_dense_replace", 1),
-        scale: Some(1.0),
-        grouping: Grouping::TopTwoSum(1, 1),
-        ..DEEPSEEK_V3
+        model_types: &["deepseek_v3", "kimi_k2"],
+        // Its GGUF files share V2's architecture, which stores every difference.
+        gguf: stored(&[]),
+        dense_layers: DenseLayers::Leading("first_k_dense_replace", 3),
+        scoring_key: Some("scoring_func"),
+        scale: Some(2.5),
+        grouping: Grouping::TopTwoSum(8, 4),
+        ..GLM4
     },
+    GLM4,
     GRANITE,
     Family {
         model_types: &["granitemoeshared"],
@@ -330,16 +339,15 @@ static FAMILIES: [Family; 21] = [
             ..stored(&["nemotron_h_moe"])
         },
         dense_layers: DenseLayers::Pattern,
-        scale: Some(1.0),
-        grouping: Grouping::TopTwoSum(1, 1),
         activation: ("mlp_hidden_act", Activation::Relu2),
         shared: shared(
             "shared_experts",
             SharedWidth::Key("moe_shared_expert_intermediate_size"),
             SharedKind::Plain,
         ),
+        linear_bias_key: Some("mlp_bias"),
         variant: Variant::Nemotron,
-        ..DEEPSEEK_V3
+        ..GLM4
     },
     Family {
         model_types: &["minimax_m2"],
@@ -379,6 +387,7 @@ static FAMILIES: [Family; 21] = [
             SharedWidth::Multiple("moe_num_shared_experts", 2),
             SharedKind::Plain,
         ),
+        linear_bias_key: Some("use_bias"),
         ..MIXTRAL
     },
     Family {

@@ -108,11 +108,14 @@ impl Block<'_> {
             experts = experts.weigh_input();
         }
         let latent = model.latent.map(|width| {
-            // The shards' outputs are summed, so only one of them may add a bias.
-            let up = if held.start == 0 { Checkpoint::linear } else { Checkpoint::unbiased };
+            let tensors = &tensors.unrounded();
             Result::Ok(Latent {
-                down: tensors.unrounded().linear("fc1_latent_proj", width, hidden)?,
-                up: up(&tensors.unrounded(), "fc2_latent_proj", hidden, width)?,
+                down: tensors.linear("fc1_latent_proj", width, hidden, model.has_linear_bias)?,
+                // The shards' outputs are summed, so only one of them may add a bias.
+                up: match held.start {
+                    0 => tensors.linear("fc2_latent_proj", hidden, width, model.has_linear_bias)?,
+                    _ => tensors.unbiased("fc2_latent_proj", hidden, width)?,
+                },
             })
         });
         let mut layer = MoeLayer::with_latent(gate, router, experts, latent.transpose()?)?;
@@ -140,7 +143,7 @@ impl Block<'_> {
     fn router(&self, top_k: usize) -> Result<Router> {
         let model = self.model;
         let mut router = Router::top_k(top_k)
-            .scoring(model.family.scoring)
+            .scoring(model.scoring)
             .renormalize(model.renormalize)
             .scale(model.scale);
         if let Some(groups) = model.groups {
@@ -273,12 +276,13 @@ impl Block<'_> {
                     false,
                     &halves,
                 )?,
-                beside.linear(&name("output_linear"), hidden, width)?,
+                beside.linear(&name("output_linear"), hidden, width, false)?,
             )
         } else {
             let inputs = PER_EXPERT[0][usize::from(!self.is_gated())..2].iter();
-            let inputs = inputs.map(|leaf| tensors.linear(&name(leaf), width, hidden));
-            (inputs.collect::<Result<_>>()?, tensors.linear(&name("down_proj"), hidden, width)?)
+            let linear = |leaf, n, k| tensors.linear(&name(leaf), n, k, model.has_linear_bias);
+            let inputs = inputs.map(|leaf| linear(leaf, width, hidden));
+            (inputs.collect::<Result<_>>()?, linear("down_proj", hidden, width)?)
         };
         let gate = (shared.kind == SharedKind::Gated)
             .then(|| tensors.small("shared_expert_gate.weight", &[1, hidden], RANDOM));

@@ -72,9 +72,6 @@ fn behaviour(name: &str) -> Result<()> {
 fn missing_tensors(name: &str) -> Result<()> {
     let mut fixture = Fixture::open(name)?;
     for (name, tensor) in fixture.tensors.clone() {
-        if name.ends_with("_proj.bias") {
-            continue;
-        }
         fixture.tensors.remove(&name);
         let leaf = name.strip_prefix(&fixture.name("")).unwrap_or(&name);
         assert_refused(fixture.load(), &[leaf]);

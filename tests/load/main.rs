@@ -8,5 +8,6 @@ mod fixture;
 mod gguf;
 mod gguf_layers;
 mod gguf_writer;
+mod routing_keys;
 mod shards;
 mod variables;

@@ -365,10 +365,16 @@ impl<'a> Checkpoint<'a> {
         Ok(self.stacked(&format!("{name}.weight"), &[n, k], false, &[Part::Whole])?.remove(0))
     }
 
-    /// The same, with its bias if it has one.
-    pub fn linear(&self, name: &str, n: usize, k: usize) -> Result<ExpertWeights> {
+    /// The same, with its bias if it has one or `needs_bias`.
+    pub fn linear(
+        &self,
+        name: &str,
+        n: usize,
+        k: usize,
+        needs_bias: bool,
+    ) -> Result<ExpertWeights> {
         let (weights, bias) = (self.unbiased(name, n, k)?, format!("{name}.bias"));
-        match self.has(&bias) {
+        match needs_bias || self.has(&bias) {
             true => weights.bias(&self.small(&bias, &[n], Init::Const(0.0))?.unsqueeze(0)?),
             false => Ok(weights),
         }
