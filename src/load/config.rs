@@ -10,7 +10,7 @@ use super::family::{
 };
 use super::json::Keys;
 use super::sparse::Layers;
-use super::within;
+use super::{unread, within};
 use crate::format::Format;
 use crate::spec::{Activation, GroupScore, Groups, Scoring};
 
@@ -52,16 +52,36 @@ pub(super) struct Model {
     pub activation: Activation,
     pub norm_eps: f64,
     pub encoding: Encoding,
-    count: PerLayer,
-    top_k: PerLayer,
+    pub count: PerLayer,
+    pub top_k: PerLayer,
+    /// How many layers the keys about dense layers are compared over.
+    pub depth: usize,
     layers: Layers,
 }
 
 /// One value for all layers, or one for each.
 #[derive(Debug)]
-struct PerLayer(Vec<usize>);
+pub(super) struct PerLayer(pub Vec<usize>);
+
+/// More layers than any model has.
+const MAX_DEPTH: usize = 1024;
+
+impl PartialEq for PerLayer {
+    fn eq(&self, other: &Self) -> bool {
+        (0..self.0.len().max(other.0.len())).all(|n| self.at(Some(n)) == other.at(Some(n)))
+    }
+}
 
 impl PerLayer {
+    fn read(keys: &Keys, aliases: &[&str]) -> Result<Self> {
+        keys.required(aliases, |keys, key| match keys.sizes(key)? {
+            Some(each) if each.is_empty() => {
+                bail!("expected {key} to have an entry for each layer")
+            }
+            each => Ok(each.map(Self)),
+        })
+    }
+
     /// With no `layer`, the value that all layers share.
     fn at(&self, layer: Option<usize>) -> Option<usize> {
         match (&self.0[..], layer) {
@@ -75,12 +95,15 @@ impl PerLayer {
 impl MoeConfig {
     /// Reads the text of a Hugging Face `config.json`.
     ///
-    /// A byte-order mark, unknown keys, nulls, `Infinity`, `NaN` and keys under `text_config` are
-    /// all accepted. Sizes must be present; an absent option takes its default in transformers.
+    /// A byte-order mark, `Infinity`, `NaN`, keys under `text_config` and keys that do not bear on
+    /// the block are all accepted. Sizes must be present; an absent option takes its default in
+    /// transformers. A null flag is false, and a null count of shared experts is 0.
     ///
     /// # Errors
-    /// If the text is not JSON, a key is missing or has a wrong value, or the `model_type`, the
-    /// activation or the `quantization_config` is not supported. The error names which.
+    /// If the text is not JSON; a key is missing, has a wrong value or an ambiguous null, or
+    /// disagrees with its alias; a key asks for routing or experts that the family does not have; or
+    /// the `model_type`, the activation or the `quantization_config` is not supported. The error
+    /// names which.
     pub fn from_json(config: &str) -> Result<Self> {
         within("MoeConfig::from_json", Self::read(config, None))
     }
@@ -95,9 +118,7 @@ impl MoeConfig {
     ///
     /// `index` is not held to `num_hidden_layers`: multi-token prediction layers follow the last.
     pub fn layer(&self, index: usize) -> Option<Self> {
-        let model = self.model.as_ref()?;
-        (model.layers.contains(index) && model.count.at(Some(index))? > 0)
-            .then(|| Self { layer: Some(index), ..self.clone() })
+        self.model.as_ref()?.has_experts(index).then(|| Self { layer: Some(index), ..self.clone() })
     }
 
     /// Rounds routed and shared experts to `format` as they load, one at a time and on all cores.
@@ -131,6 +152,10 @@ impl MoeConfig {
 }
 
 impl Model {
+    pub fn has_experts(&self, layer: usize) -> bool {
+        self.layers.contains(layer) && self.count.at(Some(layer)).is_some_and(|count| count > 0)
+    }
+
     fn read(keys: &Keys, read_as: Option<&str>) -> Result<Option<Self>> {
         let model_type = read_as.map_or_else(|| keys.required(&["model_type"], Keys::text), Ok)?;
         let family = Family::of_model_type(model_type.strip_suffix("_text").unwrap_or(model_type))?;
@@ -138,32 +163,24 @@ impl Model {
         if matches!(&layers, Layers::Listed(layers) if layers.is_empty()) {
             return Ok(None);
         }
-        let count = keys.required(family.count_keys, Keys::sizes)?;
-        if count.iter().all(|&count| count == 0) {
+        let count = PerLayer::read(keys, family.count_keys)?;
+        if count.0.iter().all(|&count| count == 0) {
             return Ok(None);
         }
         let width = keys.required(&[family.width_key], Keys::positive)?;
-        let top_k = keys.required(family.top_k_keys, Keys::sizes)?;
-        let (renormalize, scale) = read_weighting(keys, family, &top_k)?;
-        Ok(Some(Self {
+        let top_k = PerLayer::read(keys, family.top_k_keys)?;
+        let (renormalize, scale) = read_weighting(keys, family, &top_k.0)?;
+        let model = Self {
             family,
             hidden: keys.required(&["hidden_size"], Keys::positive)?,
             width,
-            shared_width: match family.shared.map(|shared| shared.width) {
-                None => 0,
-                Some(SharedWidth::Routed) => width,
-                Some(SharedWidth::Key(key)) => keys.required(&[key], Keys::size)?,
-                Some(SharedWidth::KeyOr(key, default)) => keys.size(key)?.unwrap_or(default),
-                Some(SharedWidth::Multiple(key, default)) => {
-                    width.saturating_mul(keys.size(key)?.unwrap_or(default))
-                }
-            },
+            shared_width: read_shared_width(keys, family, width)?,
             latent: match family.variant {
                 Variant::Nemotron => keys.positive("moe_latent_size")?,
                 _ => None,
             },
             has_linear_bias: match family.linear_bias_key {
-                Some(key) => keys.flag(key)?.unwrap_or(false),
+                Some(key) => keys.flag(key, false)?,
                 None => false,
             },
             scoring: read_scoring(keys, family)?,
@@ -171,42 +188,72 @@ impl Model {
             scale,
             groups: read_groups(keys, family.grouping)?,
             has_selection_bias: match family.selection_bias_key {
-                Some(key) => keys.flag(key)?.unwrap_or(true),
+                Some(key) => keys.flag(key, true)?,
                 None => !family.selection_bias.is_empty(),
             },
             activation: read_activation(keys, family)?,
             norm_eps: match family.variant {
-                Variant::Gemma4 => keys.number("rms_norm_eps")?.unwrap_or(1e-6),
+                Variant::Gemma4 => keys.optional("rms_norm_eps", Keys::number, 1e-6, 0.0)?,
                 _ => 0.0,
             },
             encoding: match keys.object("quantization_config")? {
                 Some(keys) => within("quantization_config", read_encoding(&keys, family))?,
                 None => Encoding::Floats,
             },
-            count: PerLayer(count),
-            top_k: PerLayer(top_k),
+            count,
+            top_k,
+            depth: keys.positive("num_hidden_layers")?.unwrap_or(MAX_DEPTH).min(MAX_DEPTH),
             layers,
-        }))
+        };
+        unread::check(keys, &model, model_type)?;
+        Ok(Some(model))
+    }
+}
+
+fn read_shared_width(keys: &Keys, family: &Family, routed: usize) -> Result<usize> {
+    // A null means that there is no shared expert, as in DeepSeek's own code.
+    let size = |key, default| {
+        Result::Ok(keys.size(key)?.unwrap_or(if keys.is_null(key) { 0 } else { default }))
+    };
+    match family.shared.map(|shared| shared.width) {
+        None => Ok(0),
+        Some(SharedWidth::Routed) => Ok(routed),
+        Some(SharedWidth::Key(key)) => match keys.required(&[key], Keys::size)? {
+            // Nemotron's code takes a width of 0 for that of its dense layers.
+            0 if family.variant == Variant::Nemotron && size("n_shared_experts", 1)? > 0 => {
+                bail!("expected {key} above 0, or n_shared_experts of 0 too")
+            }
+            width => Ok(width),
+        },
+        Some(SharedWidth::KeyOr(key, default)) => size(key, default),
+        Some(SharedWidth::Multiple(key, default)) => Ok(routed.saturating_mul(size(key, default)?)),
+    }
+}
+
+pub(super) fn scoring_named(name: &str) -> Option<Scoring> {
+    match name {
+        "softmax" => Some(Scoring::Softmax),
+        "sigmoid" => Some(Scoring::Sigmoid),
+        _ => None,
     }
 }
 
 fn read_scoring(keys: &Keys, family: &Family) -> Result<Scoring> {
     let Some(key) = family.scoring_key else { return Ok(family.scoring) };
-    Ok(match keys.text(key)? {
-        None => family.scoring,
-        Some("softmax") => Scoring::Softmax,
-        Some("sigmoid") => Scoring::Sigmoid,
-        Some(name) => bail!("expected {key} softmax or sigmoid, got {name:?}"),
-    })
+    let Some(name) = keys.text(key)? else { return Ok(family.scoring) };
+    match scoring_named(name) {
+        Some(scoring) => Ok(scoring),
+        None => bail!("expected {key} softmax or sigmoid, got {name:?}"),
+    }
 }
 
 /// Whether the picked scores are divided by their sum, and the factor that follows.
 fn read_weighting(keys: &Keys, family: &Family, top_k: &[usize]) -> Result<(bool, f64)> {
     let scale = match family.scale {
-        Some(default) => keys.number("routed_scaling_factor")?.unwrap_or(default),
+        Some(default) => keys.optional("routed_scaling_factor", Keys::number, default, 1.0)?,
         None => 1.0,
     };
-    let asked = |default| Result::Ok(keys.flag("norm_topk_prob")?.unwrap_or(default));
+    let asked = |default| keys.flag("norm_topk_prob", default);
     Ok(match family.renormalize {
         Renormalize::Always => (true, scale),
         Renormalize::ByKey(default) => (asked(default)?, scale),
@@ -224,7 +271,11 @@ fn read_groups(keys: &Keys, grouping: Grouping) -> Result<Option<Groups>> {
     Ok(match grouping {
         Grouping::None => None,
         Grouping::ByMethod => match keys.text("topk_method")? {
-            None | Some("greedy") => None,
+            None | Some("greedy") => {
+                // The method turns off any groups that these two describe.
+                keys.size("n_group").and(keys.size("topk_group"))?;
+                None
+            }
             Some("group_limited_greedy") => Some(Groups {
                 count: keys.required(&["n_group"], Keys::positive)?,
                 keep: keys.required(&["topk_group"], Keys::positive)?,
@@ -235,30 +286,37 @@ fn read_groups(keys: &Keys, grouping: Grouping) -> Result<Option<Groups>> {
             }
         },
         Grouping::TopTwoSum(count, keep) => Some(Groups {
-            count: keys.positive("n_group")?.unwrap_or(count),
-            keep: keys.positive("topk_group")?.unwrap_or(keep),
+            count: keys.optional("n_group", Keys::positive, count, 1)?,
+            keep: keys.optional("topk_group", Keys::positive, keep, 1)?,
             score: GroupScore::TopTwoSum,
         }),
     })
 }
 
+pub(super) fn activation_named(name: &str) -> Option<Activation> {
+    match name {
+        "silu" | "swish" => Some(Activation::Silu),
+        "gelu_pytorch_tanh" | "gelu_new" => Some(Activation::GeluTanh),
+        "relu2" => Some(Activation::Relu2),
+        _ => None,
+    }
+}
+
 fn read_activation(keys: &Keys, family: &Family) -> Result<Activation> {
     if family.variant == Variant::GptOss {
         let activation = Activation::SwigluOai {
-            alpha: keys.number("swiglu_alpha")?.unwrap_or(GPT_OSS_ALPHA),
-            limit: keys.number("swiglu_limit")?.unwrap_or(GPT_OSS_LIMIT),
+            alpha: keys.optional("swiglu_alpha", Keys::number, GPT_OSS_ALPHA, 1.0)?,
+            limit: keys.optional("swiglu_limit", Keys::number, GPT_OSS_LIMIT, f64::INFINITY)?,
         };
         activation.check("swiglu_alpha and swiglu_limit")?;
         return Ok(activation);
     }
-    let (key, default) = family.activation;
-    Ok(match keys.text(key)? {
-        None => default,
-        Some("silu" | "swish") => Activation::Silu,
-        Some("gelu_pytorch_tanh" | "gelu_new") => Activation::GeluTanh,
-        Some("relu2") => Activation::Relu2,
-        Some(name) => bail!("expected {key} silu, gelu_pytorch_tanh or relu2, got {name:?}"),
-    })
+    let (Some(key), default) = family.activation else { return Ok(family.activation.1) };
+    let Some(name) = keys.text(key)? else { return Ok(default) };
+    match activation_named(name) {
+        Some(activation) => Ok(activation),
+        None => bail!("expected {key} silu, gelu_pytorch_tanh or relu2, got {name:?}"),
+    }
 }
 
 fn read_encoding(keys: &Keys, family: &Family) -> Result<Encoding> {

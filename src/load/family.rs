@@ -128,13 +128,15 @@ pub(super) struct Family {
     /// The names that the selection bias goes by, and a key that can turn it off.
     pub selection_bias: &'static [&'static str],
     pub selection_bias_key: Option<&'static str>,
-    /// The key that names the activation, and the default.
-    pub activation: (&'static str, Activation),
+    /// The key that names the activation, if one does, and the default.
+    pub activation: (Option<&'static str>, Activation),
     pub stacking: Stacking,
     pub shared: Option<Shared>,
     /// The key that gives biases to the shared expert and the latent projections.
     pub linear_bias_key: Option<&'static str>,
     pub variant: Variant,
+    /// Keys that bear on the block in other families, and on something else in this one.
+    pub unrelated_keys: &'static [&'static str],
 }
 
 pub(super) const GPT_OSS_ALPHA: f64 = 1.702;
@@ -168,11 +170,12 @@ const MIXTRAL: Family = Family {
     grouping: Grouping::None,
     selection_bias: &[],
     selection_bias_key: None,
-    activation: ("hidden_act", Activation::Silu),
+    activation: (Some("hidden_act"), Activation::Silu),
     stacking: Stacking::Rows,
     shared: None,
     linear_bias_key: None,
     variant: Variant::Plain,
+    unrelated_keys: &[],
 };
 
 const QWEN3: Family = Family {
@@ -303,7 +306,7 @@ static FAMILIES: [Family; 21] = [
         gguf: fixed(&["gpt-oss"], true),
         top_k_keys: &["num_experts_per_tok", "experts_per_token"],
         router: &["router"],
-        activation: ("", Activation::SwigluOai { alpha: GPT_OSS_ALPHA, limit: GPT_OSS_LIMIT }),
+        activation: (None, Activation::SwigluOai { alpha: GPT_OSS_ALPHA, limit: GPT_OSS_LIMIT }),
         stacking: Stacking::Interleaved,
         variant: Variant::GptOss,
         ..MIXTRAL
@@ -327,7 +330,7 @@ static FAMILIES: [Family; 21] = [
         dense_layers: DenseLayers::Unless("enable_moe_block"),
         router: &["router.proj"],
         renormalize: Renormalize::Always,
-        activation: ("hidden_activation", Activation::GeluTanh),
+        activation: (Some("hidden_activation"), Activation::GeluTanh),
         variant: Variant::Gemma4,
         ..QWEN3
     },
@@ -339,7 +342,7 @@ static FAMILIES: [Family; 21] = [
             ..stored(&["nemotron_h_moe"])
         },
         dense_layers: DenseLayers::Pattern,
-        activation: ("mlp_hidden_act", Activation::Relu2),
+        activation: (Some("mlp_hidden_act"), Activation::Relu2),
         shared: shared(
             "shared_experts",
             SharedWidth::Key("moe_shared_expert_intermediate_size"),
@@ -347,6 +350,8 @@ static FAMILIES: [Family; 21] = [
         ),
         linear_bias_key: Some("mlp_bias"),
         variant: Variant::Nemotron,
+        // It is for the Mamba layers.
+        unrelated_keys: &["use_bias"],
         ..GLM4
     },
     Family {
@@ -369,6 +374,7 @@ static FAMILIES: [Family; 21] = [
         scale: Some(1.0),
         selection_bias: &["expert_bias"],
         selection_bias_key: Some("use_expert_bias"),
+        activation: (None, Activation::Silu),
         ..QWEN3
     },
     Family {

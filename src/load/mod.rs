@@ -9,6 +9,7 @@ pub(crate) mod gguf;
 mod json;
 mod shard;
 mod sparse;
+mod unread;
 
 use std::fmt::Display;
 

@@ -1,6 +1,6 @@
 //! Which of a model's layers have experts, by each family's keys.
 
-use candle_core::Result;
+use candle_core::{Result, bail};
 
 use super::family::DenseLayers;
 use super::json::Keys;
@@ -24,18 +24,20 @@ impl Layers {
         let step = |key| Result::Ok(keys.positive(key)?.unwrap_or(1));
         Ok(match rule {
             DenseLayers::None => every(1, 0, vec![]),
-            DenseLayers::Leading(key, dense) => every(1, keys.size(key)?.unwrap_or(dense), vec![]),
+            DenseLayers::Leading(key, dense) => {
+                every(1, keys.optional(key, Keys::size, dense, 0)?, vec![])
+            }
             DenseLayers::SparseStep => {
-                let except = keys.sizes("mlp_only_layers")?.unwrap_or_default();
+                let except = keys.indices("mlp_only_layers")?.unwrap_or_default();
                 every(step("decoder_sparse_step")?, 0, except)
             }
-            DenseLayers::Listed => match keys.sizes("moe_layers")? {
-                Some(layers) => Self::Listed(layers),
-                None => every(step("interleave_moe_layer_step")?, 0, vec![]),
-            },
+            DenseLayers::Listed => {
+                let unlisted = every(step("interleave_moe_layer_step")?, 0, vec![]);
+                keys.indices("moe_layers")?.map_or(unlisted, Self::Listed)
+            }
             DenseLayers::Interval => Self::Every {
                 step: step("moe_layer_interval")?,
-                first: keys.size("moe_layer_start_index")?.unwrap_or(1),
+                first: keys.optional("moe_layer_start_index", Keys::size, 1, 0)?,
                 last: match keys.number("moe_layer_end_index")? {
                     None | Some(-1.0) => usize::MAX,
                     Some(_) => keys.required(&["moe_layer_end_index"], Keys::size)?,
@@ -44,18 +46,12 @@ impl Layers {
             },
             DenseLayers::Pattern => {
                 let aliases = ["layers_block_type", "layer_types", "hybrid_override_pattern"];
-                let has_experts: Vec<bool> = keys.required(&aliases, |keys, key| {
-                    Ok(if key == "hybrid_override_pattern" {
-                        keys.text(key)?.map(|kinds| kinds.chars().map(|kind| kind == 'E').collect())
-                    } else {
-                        keys.texts(key)?.map(|kinds| kinds.iter().map(|&k| k == "moe").collect())
-                    })
-                })?;
+                let has_experts = keys.required(&aliases, read_pattern)?;
                 Self::Listed((0..has_experts.len()).filter(|&index| has_experts[index]).collect())
             }
-            DenseLayers::Unless(key) => match keys.flag(key)? {
-                Some(true) => every(1, 0, vec![]),
-                _ => Self::Listed(vec![]),
+            DenseLayers::Unless(key) => match keys.flag(key, false)? {
+                true => every(1, 0, vec![]),
+                false => Self::Listed(vec![]),
             },
         })
     }
@@ -70,4 +66,22 @@ impl Layers {
             }
         }
     }
+}
+
+/// Whether each layer has experts, from the kinds of layer as names or as a letter each.
+fn read_pattern(keys: &Keys, key: &str) -> Result<Option<Vec<bool>>> {
+    let (kinds, known): (_, &[&str]) = match key {
+        "hybrid_override_pattern" => {
+            let letters = keys.text(key)?.map(|text| text.split_inclusive(|_| true).collect());
+            (letters, &["E", "M", "*", "-"])
+        }
+        _ => (
+            keys.texts(key)?,
+            &["moe", "mlp", "mamba", "attention", "linear_attention", "full_attention"],
+        ),
+    };
+    if let Some(kind) = kinds.iter().flatten().find(|kind| !known.contains(kind)) {
+        bail!("expected {key} to have only {}, got {kind:?}", known.join(", "))
+    }
+    Ok(kinds.map(|kinds| kinds.iter().map(|&kind| kind == known[0]).collect()))
 }

@@ -239,6 +239,7 @@ fn a_latent_layer_takes_a_gated_shared_expert() -> Result<()> {
     let mut fixture = Fixture::open("nemotron_h_latent")?;
     let whole = fixture.load()?.forward(fixture.xs())?;
     fixture.config["moe_shared_expert_intermediate_size"] = json!(0);
+    fixture.config["n_shared_experts"] = json!(0);
     let bare = fixture.load()?;
     let routed = bare.forward(fixture.xs())?;
     let mut matrix = |leaf| ExpertWeights::from_tensor(&fixture.take(leaf).unsqueeze(0)?);

@@ -29,6 +29,8 @@ fn public_types_are_debug_send_sync_and_clone() {
 fn messy_files_read_like_clean_ones() -> Result<()> {
     let fixture = Fixture::open("qwen3_moe")?;
     let clean = serde_json::to_string_pretty(&fixture.config)?;
+    let entries = fixture.config.as_object().unwrap().iter().rev();
+    let reversed: Vec<_> = entries.map(|(key, value)| format!("{key:?}:{value}")).collect();
     let with = |keys: &str| format!("{},{keys}}}", clean.trim_end_matches('}'));
     for text in [
         format!("\u{feff}{}\r\n", clean.replace('\n', "\r\n")),
@@ -37,6 +39,8 @@ fn messy_files_read_like_clean_ones() -> Result<()> {
         with(r#""mlp_only_layers": null, "hidden_act": null, "quantization_config": null"#),
         with(r#""num_experts_per_tok": 3.0, "text_config": null"#),
         with(r#""text_config": {"hidden_size": null, "model_type": ""}"#),
+        with(r#""n_group": null, "routed_scaling_factor": 1, "num_experts": [6, 6, 6, 6]"#),
+        format!("{{{}}}", reversed.join(",")),
         format!(r#"{{"model_type": "wrapper", "hidden_size": 99, "text_config": {clean}}}"#),
         clean.replace("num_local_experts", "num_experts"),
         clean.replace("\"num_experts\"", "\"num_local_experts\""),
@@ -103,6 +107,39 @@ fn a_missing_or_wrong_key_is_named() {
 }
 
 #[test]
+fn keys_that_contradict_the_block_are_named() {
+    let pattern = json!({"hybrid_override_pattern": "EM*E"});
+    for (name, keys, words) in [
+        ("mixtral", json!({"num_experts": 8}), ["num_local_experts and num_experts", "6 and 8"]),
+        ("nemotron_h", pattern, ["layers_block_type and hybrid_override_pattern", "EM*E"]),
+        ("nemotron_h", json!({"layers_block_type": ["moe", "MoE"]}), ["layers_block_type", "MoE"]),
+        ("mixtral", json!({"num_local_experts": []}), ["num_local_experts", "each layer"]),
+        ("mixtral", json!({"norm_topk_prob": false}), ["norm_topk_prob is false", "mixtral"]),
+        ("mixtral", json!({"layer_types": ["moe", "mlp"]}), ["layer_types", "cannot be honoured"]),
+        ("mixtral", json!({"block_configs": [{}]}), ["block_configs", "cannot be honoured"]),
+        ("deepseek_v3", json!({"use_grouped_topk": false}), ["use_grouped_topk", "deepseek_v3"]),
+        ("deepseek_v3", json!({"n_group": null}), ["n_group is null", "1 or the default of 8"]),
+        ("gemma4", json!({"per_layer_config": {"1": {"rms_norm_eps": 1}}}), ["eps", "layer 1"]),
+        ("gemma4", json!({"per_layer_config": {"2": {"skip": ["mlp"]}}}), ["skip", "layer 2"]),
+        ("qwen3_vl_moe", json!({"norm_topk_prob": false}), ["norm_topk", "outside text_config"]),
+        ("qwen3_moe", json!({"text_config": {"hidden_act": "relu2"}}), ["relu2", "in text_config"]),
+    ] {
+        assert_refused(changed(name, keys), &words);
+    }
+}
+
+/// transformers gives the text model only the keys under `text_config`.
+#[test]
+fn a_key_outside_text_config_is_no_default_for_the_text_model() -> Result<()> {
+    let mut fixture = Fixture::open("qwen3_vl_moe")?;
+    fixture.config["hidden_act"] = json!("relu2");
+    fixture.check(&fixture.load()?, EXACT)?;
+    fixture.config["text_config"].as_object_mut().unwrap().remove("hidden_act");
+    assert_refused(fixture.config(), &["hidden_act", "outside text_config"]);
+    Ok(())
+}
+
+#[test]
 fn what_cannot_be_got_right_is_refused_by_name() {
     for (name, why) in [("phimoe", "sparsemixer"), ("deepseek_v4", "token id"), ("dbrx", "unknown")]
     {
@@ -133,7 +170,6 @@ fn other_ways_to_mark_dense_layers() -> Result<()> {
             &[1, 4],
         ),
         ("ernie4_5_moe", json!({"moe_layer_end_index": -1, "moe_layer_interval": 2}), &[1, 3, 5]),
-        ("deepseek_v3", json!({"first_k_dense_replace": null}), &[3, 4, 5]),
         ("hunyuan_v1_moe", json!({"num_experts": [6, 0, 4]}), &[0, 2]),
     ] {
         assert_eq!(layers_with_experts(&changed(name, keys)?), expected, "{name}");

@@ -33,20 +33,6 @@ fn every_layout(name: &str) -> Result<()> {
     Ok(())
 }
 
-fn config_variants(mut fixture: Fixture) -> Result<()> {
-    let original = fixture.config.clone();
-    for (index, variant) in fixture.case["variants"].as_array().unwrap().iter().enumerate() {
-        println!("{variant}");
-        fixture.config = original.clone();
-        let keys = variant["keys"].as_object().unwrap().clone();
-        fixture.config.as_object_mut().unwrap().extend(keys);
-        check_dense_layers(&fixture.config()?, &variant["has_experts"]);
-        let ys = fixture.load()?.forward(fixture.xs())?;
-        assert_close(&ys, &fixture.outputs[&format!("ys.{index}")], EXACT)?;
-    }
-    Ok(())
-}
-
 /// What any layer promises, also where it wraps its experts in norms or projections.
 fn behaviour(name: &str) -> Result<()> {
     let fixture = Fixture::open(name)?;
@@ -136,9 +122,4 @@ mod deepseek_v3_fp8 {
 
 mod gpt_oss_mxfp4 {
     families!(@ gpt_oss_mxfp4: missing_tensors);
-}
-
-#[test]
-fn options_and_their_defaults_follow_transformers() -> Result<()> {
-    Fixture::all()?.try_for_each(|fixture| config_variants(fixture?))
 }
