@@ -38,6 +38,8 @@ pub use weights::ExpertWeights;
 mod manual {
     #[doc = include_str!("../docs/models.md")]
     mod models {}
+    #[doc = include_str!("../docs/ops.md")]
+    mod ops {}
     #[doc = include_str!("../docs/parallelism.md")]
     mod parallelism {}
     #[doc = include_str!("../docs/training.md")]
