@@ -150,7 +150,7 @@ impl MoeLayer {
         Ok(Self { shared: Some((expert, gate)), ..self })
     }
 
-    /// Gives one projection of the routed experts a low-rank [adapter](Experts::adapter).
+    /// Gives one projection of the routed experts a LoRA [adapter](Experts::adapter).
     ///
     /// # Errors
     /// As [`Experts::adapter`].
@@ -165,7 +165,7 @@ impl MoeLayer {
     }
 
     /// Sets [`ExpertWeights::exact_activations`] on the routed experts, and on the shared expert
-    /// and the latent projections that the layer has by now. Gates and adapters are always exact.
+    /// and the latent projections that the layer has by now. Gates and LoRA are always exact.
     #[must_use]
     pub fn exact_activations(self, exact: bool) -> Self {
         let shared = self.shared.map(|(expert, gate)| (expert.exact_activations(exact), gate));
@@ -235,6 +235,29 @@ impl MoeLayer {
         };
         let ids = Tensor::zeros(slots, DType::U32, xs.device())?;
         routed + expert.clone().first_id(0).forward(xs, &Routing::new(weights, ids)?)?
+    }
+
+    /// How the layer picks and weighs its experts.
+    pub fn router(&self) -> &Router {
+        &self.router
+    }
+
+    /// The same layer with another `router`, which takes the logits of the same gate.
+    ///
+    /// ```
+    /// # use candle_moe_ops::{MoeLayer, Router};
+    /// # fn change(layer: MoeLayer) -> candle_core::Result<()> {
+    /// let louder = layer.router().clone().scale(2.0);
+    /// let layer = layer.with_router(louder)?;
+    /// let greedy = layer.with_router(Router::top_k(1))?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// If its options do not fit the layer's E experts, or its selection bias is on another device.
+    pub fn with_router(self, router: Router) -> Result<Self> {
+        router.check("MoeLayer::with_router", self.gate.dims().1, self.gate.stored())?;
+        Ok(Self { router, ..self })
     }
 
     /// The routed experts.

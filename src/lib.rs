@@ -22,6 +22,7 @@ mod weights;
 
 pub use format::Format;
 pub use layer::MoeLayer;
+pub use load::checkpoint::{Checkpoint, CheckpointOptions};
 pub use load::config::MoeConfig;
 pub use load::gguf::Gguf;
 pub use ops::backward::direct::backward;

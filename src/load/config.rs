@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use candle_core::{Result, bail};
 
-use super::checkpoint::Encoding;
 use super::family::{
     Family, GPT_OSS_ALPHA, GPT_OSS_LIMIT, Grouping, Renormalize, SharedWidth, Variant,
 };
 use super::json::Keys;
+use super::packing::Encoding;
 use super::sparse::Layers;
 use super::{unread, within};
 use crate::format::Format;
@@ -134,6 +134,10 @@ impl MoeConfig {
     /// If the model has no experts, or its layers differ and [`layer`](Self::layer) chose none.
     pub fn expert_count(&self) -> Result<usize> {
         Ok(within("MoeConfig::expert_count", self.block())?.1)
+    }
+
+    pub(super) fn encoding(&self) -> Encoding {
+        self.model.as_ref().map_or(Encoding::Floats, |model| model.encoding)
     }
 
     /// The model, with E and k of the chosen layer.
@@ -328,8 +332,11 @@ fn read_encoding(keys: &Keys, family: &Family) -> Result<Encoding> {
             if let Some(name) = keys.text("fmt")?.filter(|name| !names.contains(name)) {
                 bail!("expected fmt {}, got {name:?}", names.join(" or "))
             }
+            let may_store_exponents = keys.text("scale_fmt")? == Some("ue8m0");
             match keys.sizes("weight_block_size")?.as_deref().unwrap_or(&[128, 128]) {
-                &[rows @ (1..), columns @ (1..)] => Ok(Encoding::Fp8 { rows, columns }),
+                &[rows @ (1..), columns @ (1..)] => {
+                    Ok(Encoding::Fp8 { rows, columns, may_store_exponents })
+                }
                 sizes => bail!("expected weight_block_size of two positive sizes, got {sizes:?}"),
             }
         }

@@ -414,6 +414,10 @@ const REFUSED: [(&[&str], &str); 2] = [
 ];
 
 impl Family {
+    pub fn all() -> impl Iterator<Item = &'static Self> {
+        FAMILIES.iter()
+    }
+
     pub fn of_model_type(name: &str) -> Result<&'static Self> {
         Self::find("model_type", name, |family| family.model_types)
     }

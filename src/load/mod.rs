@@ -1,21 +1,34 @@
-//! Layers from checkpoints: one table of families, read through safetensors or GGUF.
+//! Layers from checkpoints.
+//!
+//! `describe` makes a plain `MoeBlock` from a family's row and a config or GGUF metadata. `reader`
+//! builds a layer from that and a `source` of tensors, whose matrices `packing` unpacks.
 
-mod checkpoint;
+mod block;
+pub(crate) mod checkpoint;
 pub(crate) mod config;
+mod describe;
+mod entries;
 mod family;
-mod from_gguf;
-mod from_safetensors;
 pub(crate) mod gguf;
 mod json;
-mod shard;
+mod matrices;
+mod packing;
+mod reader;
+mod source;
 mod sparse;
 mod unread;
 
 use std::fmt::Display;
+use std::path::Path;
 
 use candle_core::{Error, Result};
 
 /// Says where an error arose, on the same line as the error.
 fn within<T>(place: impl Display, result: Result<T>) -> Result<T> {
     result.map_err(|error| Error::Msg(format!("{place}: {error}")))
+}
+
+/// A text file, less any byte-order mark.
+fn read_text(path: &Path) -> Result<String> {
+    Ok(std::fs::read_to_string(path)?.trim_start_matches('\u{feff}').to_owned())
 }

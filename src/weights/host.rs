@@ -1,6 +1,6 @@
 //! Builds weights in host memory.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::OnceLock;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
@@ -8,9 +8,34 @@ use super::ExpertWeights;
 use super::transfer::{AlignedStorage, move_to, with_bytes};
 use crate::cpu::pool;
 use crate::format::panel::{self, PANEL_ROWS};
-use crate::format::{Format, encode::encode};
+use crate::format::{Format, decode::decode, encode::encode};
+use crate::memory;
 use crate::spec::{check_dims, checked_shape};
 use crate::tensors::copy;
+
+/// Weights in one job of [`in_bands`]: enough to pay for a read from a file, and few enough that
+/// they stay in the cache from step to step.
+const BAND_WEIGHTS: usize = 1 << 15;
+
+/// Calls `fill` on all cores for each band of whole panels in `matrix`, whose rows hold `k` weights
+/// in `row_bytes`, with the number of the band's first row. It stops at an error.
+pub(crate) fn in_bands(
+    matrix: &mut [u8],
+    k: usize,
+    row_bytes: usize,
+    fill: impl Fn(usize, &mut [u8]) -> Result<()> + Sync,
+) -> Result<()> {
+    let rows = BAND_WEIGHTS.div_ceil(k.max(1)).next_multiple_of(PANEL_ROWS);
+    let failure = OnceLock::new();
+    pool::for_each_chunk(matrix, rows * row_bytes, |index, band| {
+        if failure.get().is_none()
+            && let Err(error) = fill(index * rows, band)
+        {
+            failure.get_or_init(|| error);
+        }
+    });
+    failure.into_inner().map_or(Ok(()), Err)
+}
 
 /// Fills a stack of matrices an expert at a time, so that a loader never holds a second copy.
 pub(crate) struct WeightsWriter {
@@ -88,32 +113,79 @@ impl WeightsWriter {
         Ok(())
     }
 
+    /// Fills matrix `expert` on all cores, a few rows at a time. `read` gives the rows from a number
+    /// on, in the format `stored` and GGUF's byte layout. They are rounded if that is another format.
+    pub fn write_rows(
+        &mut self,
+        expert: usize,
+        stored: Format,
+        read: impl Fn(usize, &mut [u8]) -> Result<()> + Sync,
+    ) -> Result<()> {
+        if stored == self.format {
+            return self.write_bands(expert, read);
+        }
+        self.write_rounded(expert, |first, values| {
+            let mut bytes = memory::zeroed(stored.row_bytes(values.len()))?;
+            read(first, &mut bytes)?;
+            decode(stored, &bytes, values);
+            Ok(())
+        })
+    }
+
     /// Rounds `matrix` `[N, K]`, of any float type, layout and device, into matrix `expert`.
     pub fn write_floats(&mut self, expert: usize, matrix: &Tensor) -> Result<()> {
-        let (op, format, (_, n, k)) = (self.op, self.format, self.dims);
-        check_dims(op, "an expert's weights", matrix, &[n, k])?;
-        let failed = AtomicBool::new(false);
+        let (_, n, k) = self.dims;
+        check_dims(self.op, "an expert's weights", matrix, &[n, k])?;
         with_bytes(&copy::to_dtype(&matrix.detach(), DType::F32)?, |bytes| {
-            let values: &[f32] = bytemuck::cast_slice(bytes);
-            self.fill(expert, 1, |rows, stored| {
-                let values = &values[rows.start * k..rows.end * k];
-                let mut blocks = vec![0; format.row_bytes(values.len())];
-                let finite = values.iter().fold(true, |finite, value| finite & value.is_finite());
-                if !(finite && encode(format, values, &mut blocks)) {
-                    return failed.store(true, Relaxed);
-                }
-                match format.dtype() {
-                    Some(_) => stored.copy_from_slice(&blocks),
-                    None => panel::pack(format, &blocks, stored),
-                }
-            });
-        })?;
-        if failed.into_inner() {
-            bail!(
-                "{op}: expected finite weights that {format} can hold, got NaN, an infinity or too large a value in expert {expert}"
-            )
-        }
-        Ok(())
+            let all: &[f32] = bytemuck::cast_slice(bytes);
+            self.write_rounded(expert, |first, values| {
+                values.copy_from_slice(&all[first * k..][..values.len()]);
+                Ok(())
+            })
+        })?
+    }
+
+    fn write_rounded(
+        &mut self,
+        expert: usize,
+        read: impl Fn(usize, &mut [f32]) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let (op, format, k) = (self.op, self.format, self.dims.2);
+        self.write_bands(expert, |first, blocks| {
+            let mut values = memory::zeroed::<f32>(blocks.len() / format.row_bytes(k) * k)?;
+            read(first, &mut values)?;
+            let finite = values.iter().fold(true, |finite, value| finite & value.is_finite());
+            if !(finite && encode(format, &values, blocks)) {
+                bail!(
+                    "{op}: expected finite weights that {format} can hold, got NaN, an infinity or too large a value in expert {expert}"
+                )
+            }
+            Ok(())
+        })
+    }
+
+    /// `read` gives rows in this writer's format.
+    fn write_bands(
+        &mut self,
+        expert: usize,
+        read: impl Fn(usize, &mut [u8]) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let (format, (_, n, k)) = (self.format, self.dims);
+        let (row_bytes, is_dense) = (format.row_bytes(k), format.dtype().is_some());
+        let size = row_bytes * if is_dense { n } else { n.next_multiple_of(PANEL_ROWS) };
+        let matrix = &mut self.storage.bytes_mut()[expert * size..][..size];
+        in_bands(matrix, k, row_bytes, |first, stored| {
+            if is_dense {
+                return read(first, stored);
+            }
+            let mut rows = memory::zeroed(stored.len().min((n - first) * row_bytes))?;
+            read(first, &mut rows)?;
+            let panel_bytes = PANEL_ROWS * row_bytes;
+            for (rows, panel) in rows.chunks(panel_bytes).zip(stored.chunks_mut(panel_bytes)) {
+                panel::pack(format, rows, panel);
+            }
+            Ok(())
+        })
     }
 
     pub fn finish(self, device: &Device) -> Result<ExpertWeights> {

@@ -16,7 +16,7 @@ use crate::spec::{
 use crate::tensors::{copy, view};
 use transfer::move_to;
 
-pub(crate) use host::WeightsWriter;
+pub(crate) use host::{WeightsWriter, in_bands};
 pub(crate) use transfer::with_bytes;
 
 /// E matrices of N rows by K columns, in one [`Format`]. Clones share the weights.

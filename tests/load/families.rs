@@ -1,8 +1,8 @@
 //! Every family against transformers, from each layout and from GGUF.
 
 use anyhow::Result;
-use candle_core::{DType, Module, Tensor};
-use candle_moe_ops::{Format, Gguf, MoeConfig, MoeLayer};
+use candle_core::{DType, Module, Tensor, safetensors};
+use candle_moe_ops::{Checkpoint, Format, Gguf, MoeConfig, MoeLayer};
 use candle_nn::VarBuilder;
 use serde_json::Value;
 
@@ -16,7 +16,7 @@ fn check_dense_layers(config: &MoeConfig, has_experts: &Value) {
 }
 
 fn every_layout(name: &str) -> Result<()> {
-    let fixture = Fixture::open(name)?;
+    let mut fixture = Fixture::open(name)?;
     let config =
         MoeConfig::from_json(&std::fs::read_to_string(fixture.folder.join("config.json"))?)?;
     check_dense_layers(&config, &fixture.case["has_experts"]);
@@ -29,6 +29,8 @@ fn every_layout(name: &str) -> Result<()> {
         fixture.check(&MoeLayer::load(&config, vb.clone())?, EXACT)?;
         // The path that copies an expert at a time.
         fixture.check(&MoeLayer::load(&config.clone().quantize(Format::F32), vb)?, EXACT)?;
+        fixture.tensors = safetensors::load(fixture.folder.join(file), CPU)?;
+        fixture.check(&fixture.read()?, EXACT)?;
     }
     Ok(())
 }
@@ -61,6 +63,7 @@ fn missing_tensors(name: &str) -> Result<()> {
         fixture.tensors.remove(&name);
         let leaf = name.strip_prefix(&fixture.name("")).unwrap_or(&name);
         assert_refused(fixture.load(), &[leaf]);
+        assert_refused(fixture.read(), &[leaf]);
         fixture.tensors.insert(name, tensor);
     }
     Ok(())
@@ -70,6 +73,8 @@ fn gguf(name: &str) -> Result<()> {
     let fixture = Fixture::open(name)?;
     let layer = MoeLayer::from_gguf(&Gguf::open(fixture.folder.join("model.gguf"))?, LAYER, CPU)?;
     fixture.check(&layer, EXACT)?;
+    let checkpoint = Checkpoint::open(fixture.folder.join("model.gguf"))?;
+    fixture.check(&checkpoint.moe_layer(LAYER, CPU)?.unwrap(), EXACT)?;
     assert_close(&layer.forward(fixture.xs())?, &fixture.load()?.forward(fixture.xs())?, EXACT)
 }
 

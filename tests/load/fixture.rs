@@ -6,9 +6,11 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Module, Tensor, safetensors};
-use candle_moe_ops::{MoeConfig, MoeLayer};
+use candle_moe_ops::{Checkpoint, CheckpointOptions, MoeConfig, MoeLayer};
 use candle_nn::VarBuilder;
+use candle_nn::var_builder::ShardedSafeTensors;
 use serde_json::Value;
+use tempfile::TempDir;
 
 pub const CPU: &Device = &Device::Cpu;
 /// The layer that each fixture keeps.
@@ -66,6 +68,48 @@ impl Fixture {
 
     pub fn load(&self) -> candle_core::Result<MoeLayer> {
         MoeLayer::load(&self.config()?.layer(LAYER).unwrap(), self.vb(DType::F32))
+    }
+
+    /// The config and the tensors as a model's folder.
+    pub fn save(&self) -> candle_core::Result<TempDir> {
+        let folder = tempfile::tempdir()?;
+        std::fs::write(folder.path().join("config.json"), format!("{:#}", self.config))?;
+        safetensors::save(&self.tensors, folder.path().join("model.safetensors"))?;
+        Ok(folder)
+    }
+
+    /// The layer, through a folder and a `Checkpoint`.
+    pub fn read_with(&self, options: CheckpointOptions) -> candle_core::Result<MoeLayer> {
+        Ok(options.open(self.save()?)?.moe_layer(LAYER, CPU)?.unwrap())
+    }
+
+    pub fn read(&self) -> candle_core::Result<MoeLayer> {
+        self.read_with(Checkpoint::options())
+    }
+
+    /// The layer by each way in: a map of tensors, a `VarBuilder` over a file, the same as one shard,
+    /// and a `Checkpoint`.
+    pub fn every_way(&self) -> Result<[candle_core::Result<MoeLayer>; 4]> {
+        let (folder, config) = (self.save()?, self.config()?.layer(LAYER).unwrap());
+        let path = folder.path().join("model.safetensors");
+        let vb = VarBuilder::from_buffered_safetensors(std::fs::read(&path)?, DType::F32, CPU)?;
+        // SAFETY: nothing changes the file while it is mapped.
+        let sharded = unsafe { ShardedSafeTensors::var_builder(&[path], DType::F32, CPU)? };
+        Ok([
+            self.load(),
+            MoeLayer::load(&config, vb.pp(&self.prefix)),
+            MoeLayer::load_shard(&config, sharded.pp(&self.prefix), 0, config.expert_count()?),
+            self.read(),
+        ])
+    }
+
+    /// Asserts that each way in gives an error with each of `words`.
+    #[track_caller]
+    pub fn assert_always_refused(&self, words: &[&str]) -> Result<()> {
+        for result in self.every_way()? {
+            assert_refused(result, words);
+        }
+        Ok(())
     }
 
     pub fn name(&self, leaf: &str) -> String {

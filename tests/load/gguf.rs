@@ -169,6 +169,20 @@ fn a_file_cut_off_anywhere_says_so() -> Result<()> {
 }
 
 #[test]
+fn a_file_that_is_cut_off_once_it_is_open_gives_errors() -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    std::fs::write(&file, File::of_fixture("mixtral")?.to_bytes())?;
+    let (opened, name) = (Gguf::open(&file)?, "blk.1.ffn_up_exps.weight");
+    file.as_file().set_len(100)?;
+    let words = &[&*file.path().to_string_lossy(), "cut off"];
+    assert_refused(MoeLayer::from_gguf(&opened, LAYER, CPU), words);
+    assert_refused(opened.experts(name, CPU), words);
+    assert_refused(opened.tensor(name, CPU), words);
+    assert_refused(opened.qtensor(name, CPU), words);
+    Ok(())
+}
+
+#[test]
 fn a_corrupt_field_is_named() -> Result<()> {
     let mut file = File::default();
     file.set("list", Value::Array(vec![Value::U8(1)]));

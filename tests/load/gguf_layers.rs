@@ -37,7 +37,7 @@ fn a_stack_whose_size_overflows_is_refused() -> Result<()> {
         file.put_bytes(&format!("blk.1.ffn_up.{expert}.weight"), &[1 << 59, 1, 0], 0, vec![]);
     }
     assert_eq!(file.open()?.tensor("blk.1.ffn_up.1.weight", CPU)?.dims(), [1 << 59, 1, 0]);
-    assert_refused(file.layer(), &["blk.1.ffn_up.1.weight", "overflows"]);
+    assert_refused(file.layer(), &["blk.1.ffn_up.0.weight", "shape"]);
     Ok(())
 }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::Result;
 use candle_core::quantized::gguf_file::Value;
 use candle_core::{DType, Module, Tensor, safetensors};
-use candle_moe_ops::{Format, Gguf, MoeConfig, MoeLayer};
+use candle_moe_ops::{Checkpoint, Format, Gguf, MoeConfig, MoeLayer};
 use candle_nn::VarBuilder;
 use candle_nn::var_builder::{ShardedSafeTensors, ShardedVarBuilder};
 use serde_json::json;
@@ -71,6 +71,36 @@ fn shards_of_every_family_and_layout_sum_to_the_layer() -> Result<()> {
             })?;
         }
     }
+    Ok(())
+}
+
+#[test]
+fn a_checkpoints_ranks_sum_to_the_layer() -> Result<()> {
+    for fixture in Fixture::all()? {
+        let fixture = fixture?;
+        let (folder, gguf) = (fixture.save()?, fixture.folder.join("model.gguf"));
+        for path in [folder.path(), &gguf].into_iter().filter(|path| path.exists()) {
+            let whole = Checkpoint::open(path)?;
+            let expected = whole.moe_layer(LAYER, CPU)?.unwrap().forward(fixture.xs())?;
+            let (count, mut sum, mut next) =
+                (whole.expert_count(LAYER)?, expected.zeros_like()?, 0);
+            for rank in 0..4 {
+                let shard = Checkpoint::options().shard(rank, 4).open(path)?;
+                let ids = shard.expert_ids(LAYER)?;
+                assert!(ids.start == next && (count / 4..=count.div_ceil(4)).contains(&ids.len()));
+                next = ids.end;
+                sum = (sum + shard.moe_layer(LAYER, CPU)?.unwrap().forward(fixture.xs())?)?;
+            }
+            assert_eq!(next, count);
+            assert_close(&sum, &expected, 1e-12)?;
+        }
+    }
+    let shard = |rank, ranks| {
+        Fixture::open("mixtral").unwrap().read_with(Checkpoint::options().shard(rank, ranks))
+    };
+    assert_refused(shard(2, 2), &["rank", "2 of 2"]);
+    assert_refused(shard(0, 0), &["rank", "0 of 0"]);
+    assert_refused(shard(0, 7), &["7 ranks", "6 experts"]);
     Ok(())
 }
 
@@ -213,6 +243,38 @@ fn a_shard_never_holds_the_other_experts() -> Result<()> {
     check(&|| MoeLayer::load_shard(&config, separate.clone(), 9, 4))?;
     check(&|| MoeLayer::load_shard(&config, stacked.clone(), 9, 4))?;
     check(&|| MoeLayer::from_gguf_shard(&file, LAYER, 9, 4, CPU))
+}
+
+#[test]
+fn a_checkpoint_holds_little_more_than_it_loads() -> Result<()> {
+    let (count, size) = (64, 256);
+    for family in ["qwen3_moe", "qwen3_vl_moe"] {
+        let mut fixture = Fixture::open("qwen3_moe")?;
+        fixture.config = json!({"model_type": family, "hidden_size": size,
+            "moe_intermediate_size": size, "num_experts": count, "num_experts_per_tok": 2});
+        let ones = |dims: &[usize]| Tensor::ones(dims, DType::BF16, CPU);
+        // The second family's stacks are transposed.
+        let gate_up = if family == "qwen3_moe" { [2 * size, size] } else { [size, 2 * size] };
+        fixture.tensors.clear();
+        fixture.put("gate.weight", ones(&[count, size])?);
+        fixture.put("experts.gate_up_proj", ones(&[count, gate_up[0], gate_up[1]])?);
+        fixture.put("experts.down_proj", ones(&[count, size, size])?);
+        let (folder, options) = (fixture.save()?, Checkpoint::options);
+        for (options, bytes_a_weight) in [
+            (options(), 2.0),
+            (options().shard(1, 2), 1.0),
+            (options().dtype(DType::F32), 4.0),
+            (options().quantize(Format::Q8_0), 1.0625),
+        ] {
+            let checkpoint = options.open(&folder)?;
+            BYTES.set((0, 0));
+            let _layer = checkpoint.moe_layer(LAYER, CPU)?;
+            let (peak, size) = (BYTES.get().1 as f64, (3 * count * size * size) as f64);
+            let ratio = peak / (size * bytes_a_weight);
+            assert!((1.0..1.05).contains(&ratio), "{checkpoint:?}: {ratio}");
+        }
+    }
+    Ok(())
 }
 
 #[test]

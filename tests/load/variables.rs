@@ -1,9 +1,12 @@
 //! `MoeLayer::load` over a `VarMap`.
 
+use std::sync::Mutex;
+
 use anyhow::Result;
-use candle_core::{D, DType, Module, Tensor, Var, safetensors};
+use candle_core::{D, DType, Device, Module, Shape, Tensor, Var, safetensors};
 use candle_moe_ops::{Format, MoeConfig, MoeLayer, Projection};
-use candle_nn::{AdamW, Optimizer, VarBuilder, VarMap};
+use candle_nn::var_builder::SimpleBackend;
+use candle_nn::{AdamW, Init, Optimizer, VarBuilder, VarMap};
 
 use crate::fixture::*;
 
@@ -192,5 +195,102 @@ fn a_variable_for_one_experts_bias_is_refused() -> Result<()> {
     }
     fixture.put("experts.4.w2.bias", Var::from_tensor(&random(0, &[16])?)?.into_inner());
     assert_refused(fixture.load(), &["experts.4.w2.bias", "tracks gradients"]);
+    Ok(())
+}
+
+/// A backend that changes each tensor as it gives it, and notes its name.
+struct Custom<'a, F> {
+    tensors: &'a Tensors,
+    change: F,
+    reads: &'a Mutex<Vec<String>>,
+}
+
+impl<F: Fn(&str, &Tensor) -> candle_core::Result<Tensor> + Send + Sync> SimpleBackend
+    for Custom<'_, F>
+{
+    fn get(
+        &self,
+        _: Shape,
+        name: &str,
+        _: Init,
+        dtype: DType,
+        on: &Device,
+    ) -> candle_core::Result<Tensor> {
+        self.get_unchecked(name, dtype, on)
+    }
+
+    fn get_unchecked(&self, name: &str, dtype: DType, _: &Device) -> candle_core::Result<Tensor> {
+        self.reads.lock().unwrap().push(name.to_owned());
+        (self.change)(name, &self.tensors[name])?.to_dtype(dtype)
+    }
+
+    fn contains_tensor(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+}
+
+/// The layer through a [`Custom`] backend, and the names that were read.
+fn through(
+    fixture: &Fixture,
+    change: impl Fn(&str, &Tensor) -> candle_core::Result<Tensor> + Send + Sync,
+) -> Result<(MoeLayer, Vec<String>)> {
+    let reads = Mutex::default();
+    let backend = Box::new(Custom { tensors: &fixture.tensors, change, reads: &reads });
+    let vb = VarBuilder::from_backend(backend, DType::F32, Device::Cpu).pp(&fixture.prefix);
+    let layer = MoeLayer::load(&fixture.config()?, vb)?;
+    Ok((layer, reads.into_inner()?))
+}
+
+#[test]
+fn only_the_router_of_a_file_is_read_twice() -> Result<()> {
+    for name in ["gpt_oss", "llama4"] {
+        let fixture = Fixture::open(name)?;
+        let (layer, mut reads) = through(&fixture, |_, tensor| tensor.copy())?;
+        fixture.check(&layer, EXACT)?;
+        reads.retain(|name| !name.ends_with("router.weight"));
+        assert_eq!(reads.len(), fixture.tensors.len() - 1, "{reads:?}");
+    }
+    Ok(())
+}
+
+/// The layer is then built anew for each step, as a `Linear` over such a builder is.
+#[test]
+fn a_builder_may_compute_its_tensors_from_variables() -> Result<()> {
+    for name in ["granitemoe", "llama4"] {
+        let fixture = Fixture::open(name)?;
+        let map = filled(&fixture.tensors, DType::F32)?;
+        let (direct, mut factors) = (load(&fixture.config()?, &map, &fixture.prefix)?, Vec::new());
+        for (name, weight) in &fixture.tensors {
+            let (mut b, mut a) = (weight.dims().to_vec(), weight.dims().to_vec());
+            (b[weight.rank() - 1], a[weight.rank() - 2]) = (2, 2);
+            factors.push((
+                name,
+                Var::zeros(b, DType::F32, CPU)?,
+                Var::from_tensor(&random(0, &a)?)?,
+            ));
+        }
+        let gradients =
+            |layer: &MoeLayer| layer.forward(fixture.xs())?.sqr()?.sum_all()?.backward();
+        let of_weights = gradients(&direct)?;
+        // With `a` frozen, the tensor comes from one variable, as a cast does.
+        for is_frozen in [false, true] {
+            let (layer, _) = through(&fixture, |name, weight| {
+                let (_, b, a) = factors.iter().find(|each| each.0 == name).unwrap();
+                weight
+                    + b.matmul(&if is_frozen {
+                        a.as_detached_tensor()
+                    } else {
+                        a.as_tensor().clone()
+                    })?
+            })?;
+            fixture.check(&layer, EXACT)?;
+            let got = gradients(&layer)?;
+            for (name, b, a) in &factors {
+                let whole = of_weights.get(&map.data().lock().unwrap()[*name]).unwrap();
+                let expected = whole.contiguous()?.matmul(&a.as_detached_tensor().t()?)?;
+                assert_close(got.get(b).unwrap(), &expected, EXACT)?;
+            }
+        }
+    }
     Ok(())
 }

@@ -2,6 +2,7 @@
 //! are left before anything is allocated for it.
 
 use std::collections::HashMap;
+use std::io::Read;
 use std::ops::Range;
 
 use candle_core::quantized::gguf_file::Value;
@@ -26,7 +27,7 @@ const DEFAULT_ALIGNMENT: usize = 32;
 /// The fewest bytes that a value of each type takes, by the type's number.
 const VALUE_BYTES: [usize; 13] = [1, 1, 2, 2, 4, 4, 4, 1, 8, 12, 8, 8, 8];
 
-pub(super) struct Entry {
+pub(super) struct TensorInfo {
     /// Outermost first, as in candle.
     pub dims: Vec<usize>,
     pub type_id: u32,
@@ -36,26 +37,28 @@ pub(super) struct Entry {
 
 pub(super) struct Header {
     pub metadata: HashMap<String, Value>,
-    pub tensors: Vec<(String, Entry)>,
+    pub tensors: Vec<(String, TensorInfo)>,
 }
 
-struct Reader<'a> {
-    file: &'a [u8],
+struct Reader<R> {
+    file: R,
+    file_len: usize,
     position: usize,
     values_left: usize,
 }
 
-impl<'a> Reader<'a> {
-    fn take(&mut self, len: usize) -> Result<&'a [u8]> {
-        let Some(bytes) = self.file[self.position..].get(..len) else {
-            bail!("the file is cut off: it ends at byte {}, inside the header", self.file.len())
-        };
-        self.position += len;
-        Ok(bytes)
+impl<R: Read> Reader<R> {
+    fn fill(&mut self, out: &mut [u8]) -> Result<()> {
+        if out.len() > self.file_len - self.position {
+            bail!("the file is cut off: it ends at byte {}, inside the header", self.file_len)
+        }
+        self.position += out.len();
+        Ok(self.file.read_exact(out)?)
     }
 
     fn bytes<const N: usize>(&mut self) -> Result<[u8; N]> {
-        Ok(self.take(N)?.try_into().expect("N bytes were taken"))
+        let mut bytes = [0; N];
+        self.fill(&mut bytes).map(|()| bytes)
     }
 
     fn u32(&mut self) -> Result<u32> {
@@ -73,7 +76,7 @@ impl<'a> Reader<'a> {
         if count > limit {
             bail!("the file is corrupt: it claims {count} {what}, above the limit of {limit}")
         }
-        let left = self.file.len() - self.position;
+        let left = self.file_len - self.position;
         if count > left / bytes_each {
             bail!("the file is cut off or corrupt: {count} {what} do not fit in {left} bytes")
         }
@@ -82,8 +85,9 @@ impl<'a> Reader<'a> {
 
     /// Old vocabularies hold tokens that are not UTF-8.
     fn string(&mut self, limit: usize) -> Result<String> {
-        let len = self.count("bytes of a string", limit, 1)?;
-        Ok(String::from_utf8_lossy(self.take(len)?).into_owned())
+        let mut bytes = vec![0; self.count("bytes of a string", limit, 1)?];
+        self.fill(&mut bytes)?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
     fn value_type(&mut self) -> Result<usize> {
@@ -126,7 +130,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Its bytes count from the start of the data.
-    fn entry(&mut self) -> Result<Entry> {
+    fn entry(&mut self) -> Result<TensorInfo> {
         let rank = self.u32()? as usize;
         if rank > MAX_RANK {
             bail!("the file is corrupt: {rank} dimensions, above the limit of {MAX_RANK}")
@@ -142,17 +146,18 @@ impl<'a> Reader<'a> {
             Some(format) => format.row_bytes(len),
             None => 0,
         };
-        Ok(Entry { dims, type_id, bytes: offset..offset.saturating_add(size) })
+        Ok(TensorInfo { dims, type_id, bytes: offset..offset.saturating_add(size) })
     }
 }
 
 impl Header {
-    pub fn parse(file: &[u8]) -> Result<Self> {
-        let start = &file[..file.len().min(4)];
+    pub fn parse(file: impl Read, file_len: usize) -> Result<Self> {
+        let mut reader = Reader { file, file_len, position: 0, values_left: MAX_VALUES };
+        let start = &mut [0; 4][..file_len.min(4)];
+        reader.fill(start)?;
         if !b"GGUF".starts_with(start) {
             bail!("not a GGUF file: expected the magic \"GGUF\", got \"{}\"", start.escape_ascii())
         }
-        let mut reader = Reader { file, position: start.len(), values_left: MAX_VALUES };
         match reader.u32()? {
             2 | 3 => {}
             version if matches!(version.swap_bytes(), 1..=3) => {
@@ -180,7 +185,7 @@ impl Header {
             tensors.push((name, entry));
         }
         let mut header = Self { metadata, tensors };
-        header.place_tensors(reader.position, file.len())?;
+        header.place_tensors(reader.position, file_len)?;
         Ok(header)
     }
 
@@ -194,7 +199,7 @@ impl Header {
         let data = header_len.next_multiple_of(alignment);
         self.tensors.sort_by_key(|(_, entry)| (entry.bytes.start, entry.bytes.end));
         let mut previous_end = data;
-        for (name, Entry { bytes, .. }) in &mut self.tensors {
+        for (name, TensorInfo { bytes, .. }) in &mut self.tensors {
             *bytes = bytes.start.saturating_add(data)..bytes.end.saturating_add(data);
             if bytes.end > file_len {
                 bail!(

@@ -1,24 +1,19 @@
-//! Finds and maps the files of a model, which may be split into numbered parts.
+//! Finds and opens the files of a model, which may be split into numbered parts.
 
-use std::fs::File;
 use std::path::Path;
 
 use candle_core::{Result, bail};
-use memmap2::Mmap;
 
 use super::header::Header;
 use super::whole_number;
+use crate::load::source::DataFile;
 use crate::load::within;
 
-fn open_part(path: &Path) -> Result<(Mmap, Header)> {
+fn open_part(path: &Path) -> Result<(DataFile, Header)> {
     let open = || {
-        if !path.metadata()?.is_file() {
-            bail!("expected a file")
-        }
-        // SAFETY: the mapping is only read, and `Gguf` documents that the file must not change.
-        let map = unsafe { Mmap::map(&File::open(path)?)? };
-        let header = Header::parse(&map)?;
-        Ok((map, header))
+        let file = DataFile::open(path)?;
+        let header = Header::parse(file.stream(), file.len())?;
+        Ok((file, header))
     };
     within(path.display(), open())
 }
@@ -30,7 +25,7 @@ fn place_in_split(header: &Header) -> (usize, usize) {
 }
 
 /// Opens every part of the model that `path` is a part of, in order.
-pub(super) fn open_parts(path: &Path) -> Result<Vec<(Mmap, Header)>> {
+pub(super) fn open_parts(path: &Path) -> Result<Vec<(DataFile, Header)>> {
     let given = open_part(path)?;
     let (index, count) = place_in_split(&given.1);
     if count == 1 {

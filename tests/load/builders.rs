@@ -238,13 +238,13 @@ fn a_builder_of_zeros_gives_zeros() -> Result<()> {
 fn a_latent_layer_takes_a_gated_shared_expert() -> Result<()> {
     let mut fixture = Fixture::open("nemotron_h_latent")?;
     let whole = fixture.load()?.forward(fixture.xs())?;
+    let mut matrix = |leaf| ExpertWeights::from_tensor(&fixture.take(leaf).unsqueeze(0)?);
+    let (up, down) = ("shared_experts.up_proj.weight", "shared_experts.down_proj.weight");
+    let expert = Experts::ungated(matrix(up)?, matrix(down)?)?;
     fixture.config["moe_shared_expert_intermediate_size"] = json!(0);
     fixture.config["n_shared_experts"] = json!(0);
     let bare = fixture.load()?;
     let routed = bare.forward(fixture.xs())?;
-    let mut matrix = |leaf| ExpertWeights::from_tensor(&fixture.take(leaf).unsqueeze(0)?);
-    let (up, down) = ("shared_experts.up_proj.weight", "shared_experts.down_proj.weight");
-    let expert = Experts::ungated(matrix(up)?, matrix(down)?)?;
     let gate = Linear::new(random(0, &[1, 16])?, None);
     let weight = candle_nn::ops::sigmoid(&gate.forward(fixture.xs())?)?;
     let layer = bare.shared(expert.activation(candle_moe_ops::Activation::Relu2), Some(gate))?;

@@ -1,0 +1,370 @@
+//! A model's files, opened by their path.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Result, Tensor, bail};
+
+use super::config::MoeConfig;
+use super::describe::{GgufLayer, describe, find_blocks};
+use super::family::Family;
+use super::gguf::Gguf;
+use super::json::Keys;
+use super::matrices::{Precision, read_whole};
+use super::packing::{self, Encoding};
+use super::reader::read_layer;
+use super::source::{Source, StoredType, TensorFiles, safetensors};
+use super::{read_text, within};
+use crate::format::Format;
+use crate::layer::MoeLayer;
+use crate::weights::ExpertWeights;
+
+/// A model on disk: a folder of safetensors with its `config.json`, or a GGUF file, whole or split.
+/// Clones share its open files.
+///
+/// Opening it reads only the headers. Weights are read as they are asked for, and outlive it.
+///
+/// ```no_run
+/// # use candle_core::{DType, Device, Module, Tensor};
+/// use candle_moe_ops::{Checkpoint, Format};
+/// let checkpoint = Checkpoint::options().quantize(Format::Q4K).open("Qwen3-30B-A3B")?;
+/// if let Some(layer) = checkpoint.moe_layer(3, &Device::Cpu)? {
+///     let ys = layer.forward(&Tensor::ones((5, 2048), DType::F32, &Device::Cpu)?)?;
+/// }
+/// # candle_core::Result::Ok(())
+/// ```
+#[derive(Clone)]
+pub struct Checkpoint(Arc<Opened>);
+
+struct Opened {
+    contents: Contents,
+    precision: Precision,
+    /// A rank, and how many there are.
+    shard: (usize, usize),
+}
+
+enum Contents {
+    Folder {
+        files: TensorFiles,
+        config: MoeConfig,
+        layer_count: usize,
+        /// For each layer that has tensors, the prefixes of its MoE blocks.
+        blocks: BTreeMap<usize, Vec<String>>,
+    },
+    /// With the family to read it as, if that is not its own.
+    Gguf(Gguf, Option<&'static Family>),
+}
+
+/// How a [`Checkpoint`] is to be read, from [`Checkpoint::options`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct CheckpointOptions {
+    dtype: Option<DType>,
+    format: Option<Format>,
+    read_as: Option<Arc<str>>,
+    shard: Option<(usize, usize)>,
+}
+
+impl CheckpointOptions {
+    /// Converts float weights to F32, F16 or BF16. By default they keep their stored type, and FP8
+    /// becomes F32. Quantised weights, and a MoE layer's router, biases and norms, are not affected.
+    pub fn dtype(self, dtype: DType) -> Self {
+        Self { dtype: Some(dtype), ..self }
+    }
+
+    /// Rounds the routed and shared experts to `format` as they load, whatever they are stored as.
+    pub fn quantize(self, format: Format) -> Self {
+        Self { format: Some(format), ..self }
+    }
+
+    /// Reads a model as the family `model_type`, whatever its config or metadata calls it. A tensor
+    /// or a key that does not fit that family is still an error.
+    pub fn read_as(self, model_type: &str) -> Self {
+        Self { read_as: Some(model_type.into()), ..self }
+    }
+
+    /// Loads only the share of each layer's experts that falls to `rank` of `ranks`. The shares differ
+    /// by one expert at most, and the outputs of all ranks sum to the layer's.
+    pub fn shard(self, rank: usize, ranks: usize) -> Self {
+        Self { shard: Some((rank, ranks)), ..self }
+    }
+
+    /// As [`Checkpoint::open`], with these options.
+    ///
+    /// # Errors
+    /// As for `Checkpoint::open`, and if the type is not one of the three, `read_as` names no family,
+    /// or the rank is not below the number of ranks.
+    pub fn open(self, path: impl AsRef<Path>) -> Result<Checkpoint> {
+        Ok(Checkpoint(Arc::new(within("Checkpoint::open", self.read(path.as_ref()))?)))
+    }
+
+    fn read(self, path: &Path) -> Result<Opened> {
+        let floats = self.dtype.and_then(Format::from_dtype);
+        if let (Some(dtype), None) = (self.dtype, floats) {
+            bail!("expected a dtype of F32, F16 or BF16, got {dtype:?}")
+        }
+        let (rank, ranks) = self.shard.unwrap_or((0, 1));
+        if rank >= ranks {
+            bail!("expected a shard whose rank is below the number of ranks, got {rank} of {ranks}")
+        }
+        let read_as = self.read_as.as_deref();
+        let family = within("read_as", read_as.map(Family::of_model_type).transpose())?;
+        let contents = if path.is_dir() {
+            open_folder(path, read_as)?
+        } else if path.extension().is_some_and(|end| end == "safetensors" || end == "json") {
+            bail!("{}: expected the model's folder, not one of its files", path.display())
+        } else {
+            let file = Gguf::read(path)?;
+            within(path.display(), GgufLayer::new(&file, family, 0))?;
+            Contents::Gguf(file, family)
+        };
+        let precision = Precision { floats, all: self.format };
+        Ok(Opened { contents, precision, shard: (rank, ranks) })
+    }
+}
+
+fn open_folder(folder: &Path, read_as: Option<&str>) -> Result<Contents> {
+    let (path, modelopt) = (folder.join("config.json"), folder.join("hf_quant_config.json"));
+    if path.symlink_metadata().is_err() {
+        bail!("{}: found no config.json; for a GGUF model, open its file", folder.display())
+    }
+    if modelopt.symlink_metadata().is_ok() {
+        within(modelopt.display(), refuse_modelopt(&modelopt))?;
+    }
+    let read = |text: String| {
+        Ok((MoeConfig::read(&text, read_as)?, Keys::parse(&text)?.size("num_hidden_layers")?))
+    };
+    let (config, stated) = within(path.display(), read_text(&path).and_then(read))?;
+    let files = safetensors::open_folder(folder)?;
+    let blocks = find_blocks(&files);
+    let found = blocks.keys().next_back().map_or(0, |last| last.saturating_add(1));
+    Ok(Contents::Folder { files, config, layer_count: stated.unwrap_or(found), blocks })
+}
+
+/// ModelOpt may declare its quantisation here alone. With no algorithm, only the cache of keys and
+/// values is quantised.
+fn refuse_modelopt(path: &Path) -> Result<()> {
+    let Some(keys) = Keys::parse(&read_text(path)?)?.object("quantization")? else { return Ok(()) };
+    match keys.text("quant_algo")? {
+        Some(name) => bail!("ModelOpt's quant_algo {name:?} is not supported"),
+        None => Ok(()),
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Checkpoint")
+            .field("path", &self.files().path())
+            .field("tensors", &self.files().names().len())
+            .field("precision", &self.0.precision)
+            .field("shard", &self.0.shard)
+            .finish()
+    }
+}
+
+impl Checkpoint {
+    /// Opens a model's folder, with `config.json` and either `model.safetensors` or shards and their
+    /// index, or any part of a GGUF file. Its weights keep the format that they are stored in.
+    ///
+    /// # Errors
+    /// If a file is missing, cut off, corrupt or a Git LFS pointer, or the model's family or
+    /// quantisation is not supported. The error names the file and the cause.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::options().open(path)
+    }
+
+    /// The default options, to be changed and then [opened](CheckpointOptions::open).
+    pub fn options() -> CheckpointOptions {
+        CheckpointOptions::default()
+    }
+
+    fn files(&self) -> &TensorFiles {
+        match &self.0.contents {
+            Contents::Folder { files, .. } => files,
+            Contents::Gguf(file, _) => file.files(),
+        }
+    }
+
+    fn encoding(&self) -> Encoding {
+        match &self.0.contents {
+            Contents::Folder { config, .. } => config.encoding(),
+            Contents::Gguf(..) => Encoding::Floats,
+        }
+    }
+
+    /// The names of all its tensors, as the files have them, in alphabetical order.
+    pub fn names(&self) -> Vec<String> {
+        self.files().names().map(str::to_owned).collect()
+    }
+
+    /// Whether there is a tensor `name`.
+    pub fn contains(&self, name: &str) -> bool {
+        self.files().contains(name)
+    }
+
+    /// The GGUF file, for its metadata; `None` for a folder.
+    pub fn gguf(&self) -> Option<&Gguf> {
+        match &self.0.contents {
+            Contents::Folder { .. } => None,
+            Contents::Gguf(file, _) => Some(file),
+        }
+    }
+
+    /// The number of decoder layers. Any layers for multi-token prediction follow those, and are not
+    /// counted.
+    ///
+    /// # Errors
+    /// If a GGUF file does not state it.
+    pub fn layer_count(&self) -> Result<usize> {
+        match &self.0.contents {
+            Contents::Folder { layer_count, .. } => Ok(*layer_count),
+            Contents::Gguf(file, family) => {
+                within("Checkpoint::layer_count", GgufLayer::new(file, *family, 0)?.layer_count())
+            }
+        }
+    }
+
+    /// The number of routed experts in layer `index`, over all ranks: 0 if the layer is dense.
+    ///
+    /// # Errors
+    /// If the model has no such layer, or its config and its tensors disagree on whether it is dense.
+    pub fn expert_count(&self, index: usize) -> Result<usize> {
+        within(format_args!("Checkpoint::expert_count: layer {index}"), self.count(index))
+    }
+
+    /// The ids of the experts that [`moe_layer`](Self::moe_layer) loads: all, or this
+    /// [shard's](CheckpointOptions::shard).
+    ///
+    /// # Errors
+    /// As for [`expert_count`](Self::expert_count), and if there are more ranks than experts.
+    pub fn expert_ids(&self, index: usize) -> Result<Range<usize>> {
+        within(format_args!("Checkpoint::expert_ids: layer {index}"), self.held(index))
+    }
+
+    fn count(&self, index: usize) -> Result<usize> {
+        let has_tensors = match &self.0.contents {
+            Contents::Folder { config, blocks, layer_count, .. } => {
+                let prefixes = blocks.get(&index);
+                match (config.layer(index), prefixes.and_then(|prefixes| prefixes.first())) {
+                    (None, Some(prefix)) => {
+                        bail!(
+                            "found experts under {prefix}, but the config says that the layer is dense"
+                        )
+                    }
+                    (Some(config), prefix) if prefix.is_some() || index < *layer_count => {
+                        return Ok(config.block()?.1);
+                    }
+                    _ => prefixes.is_some(),
+                }
+            }
+            Contents::Gguf(file, family) => {
+                let layer = GgufLayer::new(file, *family, index)?;
+                if layer.has_experts() {
+                    return Ok(layer.sizes()?.0);
+                }
+                !layer.names().is_empty()
+            }
+        };
+        if !has_tensors && index >= self.layer_count()? {
+            bail!("the model has only {} layers", self.layer_count()?)
+        }
+        Ok(0)
+    }
+
+    fn held(&self, index: usize) -> Result<Range<usize>> {
+        let (count, (rank, ranks)) = (self.count(index)?, self.0.shard);
+        if (1..ranks).contains(&count) {
+            bail!("{ranks} ranks are more than the {count} experts")
+        }
+        let start = |rank: usize| (rank as u128 * count as u128 / ranks as u128) as usize;
+        Ok(start(rank)..start(rank + 1))
+    }
+
+    /// The MoE block of layer `index`, with its routing, biases and shared expert; `None` if that
+    /// layer is dense.
+    ///
+    /// # Errors
+    /// If the model has no such layer; a tensor of the block is missing, has a wrong shape or type, or
+    /// has no use in the model's family; the chosen format cannot take a width; there are more ranks
+    /// than experts; or a file can no longer be read.
+    pub fn moe_layer(&self, index: usize, device: &Device) -> Result<Option<MoeLayer>> {
+        within(format_args!("Checkpoint::moe_layer: layer {index}"), self.read_layer(index, device))
+    }
+
+    fn read_layer(&self, index: usize, device: &Device) -> Result<Option<MoeLayer>> {
+        let held = self.held(index)?;
+        if held.is_empty() {
+            return Ok(None);
+        }
+        let block = match &self.0.contents {
+            Contents::Folder { files, config, blocks, .. } => {
+                let config = config.layer(index).expect("the layer has experts");
+                match blocks.get(&index).map_or(&[][..], Vec::as_slice) {
+                    [prefix] => describe(&config, files, prefix, held.start)?,
+                    [] => bail!(
+                        "the config gives this layer experts, but {} has no tensor such as \
+                         model.layers.{index}.mlp.experts.0.up_proj.weight",
+                        files.path().display()
+                    ),
+                    all => bail!("expected one block of experts, found {}", all.join(" and ")),
+                }
+            }
+            Contents::Gguf(file, family) => GgufLayer::new(file, *family, index)?.describe()?,
+        };
+        read_layer(&block, self.files(), (self.encoding(), self.0.precision), held, device)
+            .map(Some)
+    }
+
+    /// The matrix `name` `[N, K]`, or the stack `[E, N, K]`, for [`mul_mat_id`](crate::mul_mat_id).
+    /// Quantised weights stay as they are stored, and floats obey [`dtype`](CheckpointOptions::dtype).
+    ///
+    /// # Errors
+    /// If it is missing, has another rank or a type that is not supported, or is FP8 with no scale.
+    pub fn weights(&self, name: &str, device: &Device) -> Result<ExpertWeights> {
+        let precision = Precision { all: None, ..self.0.precision };
+        within(
+            "Checkpoint::weights",
+            read_whole(self.files(), (self.encoding(), precision), name, device),
+        )
+    }
+
+    /// The tensor `name`, dequantised. Floats come in the chosen [`dtype`](CheckpointOptions::dtype);
+    /// by default as they are stored, and in F32 if they are quantised. Integers keep their type.
+    ///
+    /// # Errors
+    /// If it is missing, has a type that is not supported, or is FP8 with no scale.
+    pub fn tensor(&self, name: &str, device: &Device) -> Result<Tensor> {
+        within("Checkpoint::tensor", self.read_tensor(name, device))
+    }
+
+    fn read_tensor(&self, name: &str, device: &Device) -> Result<Tensor> {
+        let (files, floats) = (self.files(), self.0.precision.floats);
+        let (stored, is_packed) = (files.tensor(name)?, packing::is_packed(files, name)?);
+        let dense = match stored.stored_type {
+            StoredType::Format(format) if format.dtype().is_some() => floats.unwrap_or(format),
+            StoredType::Format(_) | StoredType::Other(DType::F8E4M3) => {
+                floats.unwrap_or(Format::F32)
+            }
+            StoredType::Other(_) if is_packed => Format::F32,
+            StoredType::Other(dtype) => {
+                let tensor =
+                    Tensor::from_raw_buffer(&stored.read()?, dtype, &stored.dims, &Device::Cpu)?;
+                let chosen = floats.and_then(Format::dtype).filter(|_| dtype == DType::F64);
+                return tensor.to_dtype(chosen.unwrap_or(dtype))?.to_device(device);
+            }
+        };
+        // Matrices may be large, and are converted a few rows at a time.
+        if is_packed || matches!(stored.dims.len(), 2 | 3) {
+            let precision = Precision { all: Some(dense), floats };
+            let weights = read_whole(files, (self.encoding(), precision), name, device)?;
+            return weights.stored().reshape(stored.dims);
+        }
+        stored
+            .floats(&Device::Cpu)?
+            .to_dtype(dense.dtype().expect("it is dense"))?
+            .to_device(device)
+    }
+}

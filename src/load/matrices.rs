@@ -1,0 +1,249 @@
+//! Stored matrices to [`ExpertWeights`]. Nothing larger than one matrix is held on the way.
+
+use std::ops::Range;
+
+use candle_core::{DType, Device, Result, Tensor, bail};
+
+use super::block::Place;
+use super::packing::{self, Encoding, Packed, Rows};
+use super::source::{Role, Source, TensorFiles};
+use super::within;
+use crate::format::Format;
+use crate::memory;
+use crate::tensors::{copy, view};
+use crate::weights::{ExpertWeights, WeightsWriter, in_bands};
+
+pub(super) const STACKING_ADVICE: &str = "stack the experts as experts.gate_up_proj and \
+     experts.down_proj, or load them from plain tensors";
+
+/// Which outputs of a stored matrix make up a projection.
+#[derive(Clone, Copy)]
+pub(super) enum Part {
+    Whole,
+    /// The first or the second half.
+    Half(usize),
+    /// The even or the odd ones.
+    Alternate(usize),
+}
+
+impl Part {
+    /// A view of these entries along `dim`.
+    pub fn of(self, tensor: &Tensor, dim: usize) -> Result<Tensor> {
+        let half = tensor.dim(dim)? / 2;
+        match self {
+            Self::Whole => Ok(tensor.clone()),
+            Self::Half(index) => tensor.narrow(dim, index * half, half),
+            Self::Alternate(index) => view::every_other(tensor, dim, index),
+        }
+    }
+
+    /// The stored output that is this part's `row` of `n`, and the step to its next.
+    fn stored_row(self, row: usize, n: usize) -> (usize, usize) {
+        match self {
+            Self::Whole => (row, 1),
+            Self::Half(index) => (index * n + row, 1),
+            Self::Alternate(index) => (2 * row + index, 2),
+        }
+    }
+}
+
+/// The formats that the user chose. Matrices that neither applies to stay as they are stored.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Precision {
+    /// For matrices that are stored as floats.
+    pub floats: Option<Format>,
+    /// For all, whatever they are stored as.
+    pub all: Option<Format>,
+}
+
+impl Precision {
+    fn format_for(self, stored: Format) -> Format {
+        self.all.or(self.floats.filter(|_| stored.dtype().is_some())).unwrap_or(stored)
+    }
+}
+
+/// The shape of one projection, and how it may be stored.
+#[derive(Clone, Copy)]
+pub(super) struct Layout<'a> {
+    /// The projections in each stored matrix.
+    pub parts: &'a [Part],
+    /// Of each part.
+    pub n: usize,
+    pub k: usize,
+    /// For each way that it may be stored, the likeliest first: whether that is `[K, N]`.
+    pub transposed: &'a [bool],
+}
+
+#[derive(Clone)]
+pub(super) struct MatrixReader<'a> {
+    pub source: &'a dyn Source,
+    pub encoding: Encoding,
+    pub precision: Precision,
+    pub device: &'a Device,
+    /// How many routed experts there are, and those to load.
+    pub count: usize,
+    pub held: Range<usize>,
+}
+
+impl<'a> MatrixReader<'a> {
+    /// The ids of the experts to load from `place`.
+    pub fn ids(&self, place: &Place) -> Range<usize> {
+        if matches!(place, Place::Single(_)) { 0..1 } else { self.held.clone() }
+    }
+
+    /// The tensor of `place` that holds `expert`, and whether it is transposed.
+    fn open(&self, place: &Place, expert: usize, layout: &Layout) -> Result<(Packed<'a>, bool)> {
+        let (n, k) = (layout.n.saturating_mul(layout.parts.len()), layout.k);
+        let lead: &[usize] = if matches!(place, Place::Stack(_)) { &[self.count] } else { &[] };
+        let shape = |&transposed: &bool| [lead, &if transposed { [k, n] } else { [n, k] }].concat();
+        let (shapes, upright): (Vec<_>, _) =
+            (layout.transposed.iter().map(shape).collect(), shape(&false));
+        let shapes: Vec<_> = shapes.iter().map(Vec::as_slice).collect();
+        let role = if self.keeps_tensors(place) { Role::Kept } else { Role::Copied };
+        let name = place.name(expert);
+        let packed = packing::open(self.source, self.encoding, &name, (&shapes, &upright), role)?;
+        let found = shapes.iter().position(|&dims| dims == packed.dims);
+        // Blocks of quantised weights run along K.
+        let transposed =
+            packed.format.dtype().is_some() && found.is_some_and(|i| layout.transposed[i]);
+        Ok((packed, transposed))
+    }
+
+    fn keeps_tensors(&self, place: &Place) -> bool {
+        self.precision.all.is_none() && !matches!(place, Place::Each(..))
+    }
+
+    /// The parts of the matrices at `place`, and whether they were transposed. A variable, or a
+    /// transposed tensor that may share one's storage, gives all its parts as one stack.
+    pub fn read(&self, place: &Place, layout: &Layout) -> Result<(Vec<ExpertWeights>, bool)> {
+        let (ids, is_each) = (self.ids(place), matches!(place, Place::Each(..)));
+        // The checkpoint vouches for the config's sizes before anything that large is allocated.
+        let mut names = ids.clone().filter(|_| is_each).map(|expert| place.name(expert));
+        if let Some(name) = names.find(|name| !packing::contains(self.source, name)) {
+            bail!("missing tensor {name}")
+        }
+        let (mut packed, transposed) = self.open(place, ids.start, layout)?;
+        if let Some(tensor) = packed.tensor.as_ref().filter(|_| self.keeps_tensors(place)) {
+            return Ok((self.views(tensor, layout.parts, transposed)?, transposed));
+        }
+        let (format, Layout { n, k, parts, .. }) =
+            (self.precision.format_for(packed.format), *layout);
+        format.check_row_len(&place.name(ids.start), k)?;
+        let writers =
+            parts.iter().map(|_| WeightsWriter::new("loading", format, (ids.len(), n, k)));
+        let mut writers = writers.collect::<Result<Vec<_>>>()?;
+        // Empty matrices take no room in a file, so there can be any number of them.
+        for expert in if n * k == 0 { 0..0 } else { ids.clone() } {
+            let name = place.name(expert);
+            if is_each && expert > ids.start {
+                packed = self.open(place, expert, layout)?.0;
+            }
+            if packed.tensor.as_ref().is_some_and(Tensor::track_op) {
+                let advice =
+                    if is_each { STACKING_ADVICE } else { "load it without MoeConfig::quantize" };
+                bail!("{name} tracks gradients, which a copy of it would lose: {advice}")
+            }
+            if self.precision.format_for(packed.format) != format {
+                bail!(
+                    "expected {name} in {format:?} like the first expert, got {:?}",
+                    packed.format
+                )
+            }
+            let mut matrix = (packed.matrix)(if is_each { 0 } else { expert })?;
+            if transposed {
+                let dims = (k, n * parts.len());
+                matrix = Box::new(within(&name, Transposed::read(&*matrix, packed.format, dims))?);
+            }
+            for (writer, part) in writers.iter_mut().zip(parts) {
+                let rows = |first, out: &mut [u8]| matrix.read(part.stored_row(first, n), out);
+                within(&name, writer.write_rows(expert - ids.start, packed.format, rows))?;
+            }
+        }
+        let weights = writers.into_iter().map(|writer| writer.finish(self.device));
+        Ok((weights.collect::<Result<_>>()?, transposed))
+    }
+
+    /// A `VarBuilder`'s floats are not copied, unless they are transposed and nothing else can share
+    /// their storage: those are laid out once for the fastest kernels.
+    fn views(
+        &self,
+        tensor: &Tensor,
+        parts: &[Part],
+        transposed: bool,
+    ) -> Result<Vec<ExpertWeights>> {
+        let stack = if tensor.rank() == 2 { tensor.unsqueeze(0)? } else { tensor.clone() };
+        let view =
+            |part: Part| if transposed { part.of(&stack, 2)?.t() } else { part.of(&stack, 1) };
+        let whole = view(Part::Whole)?;
+        let is_strided = whole.stride()[2] != 1;
+        if whole.track_op() || (is_strided && self.source.holds_tensors()) {
+            return Ok(vec![ExpertWeights::from_tensor(&whole)?]);
+        }
+        let weights = |&part: &Part| match is_strided {
+            true => ExpertWeights::from_tensor(&copy::contiguous(&view(part)?)?),
+            false => ExpertWeights::from_tensor(&view(part)?),
+        };
+        parts.iter().map(weights).collect()
+    }
+
+    /// The matrices `[n, k]` at `place`, which are neither fused nor transposed.
+    pub fn read_plain(&self, place: &Place, n: usize, k: usize) -> Result<ExpertWeights> {
+        let layout = Layout { parts: &[Part::Whole], n, k, transposed: &[false] };
+        Ok(self.read(place, &layout)?.0.remove(0))
+    }
+}
+
+/// All of the tensor `name` `[E, N, K]`, or `[N, K]` for E = 1.
+pub(super) fn read_whole(
+    files: &TensorFiles,
+    (encoding, precision): (Encoding, Precision),
+    name: &str,
+    device: &Device,
+) -> Result<ExpertWeights> {
+    let (place, count, n, k) = match *files.dims(name)? {
+        [n, k] => (Place::Single(name.to_owned()), 1, n, k),
+        [count, n, k] | [1, count, n, k] => (Place::Stack(name.to_owned()), count, n, k),
+        ref dims => bail!("expected tensor {name} of shape [E, N, K] or [N, K], got {dims:?}"),
+    };
+    MatrixReader { source: files, encoding, precision, device, count, held: 0..count }
+        .read_plain(&place, n, k)
+}
+
+/// A dense matrix in memory, whose columns are read as rows.
+struct Transposed {
+    bytes: Vec<u8>,
+    is_f32: bool,
+    /// As stored.
+    dims: (usize, usize),
+}
+
+impl Transposed {
+    fn read(matrix: &dyn Rows, format: Format, dims: (usize, usize)) -> Result<Self> {
+        let row_bytes = format.row_bytes(dims.1);
+        let mut bytes = memory::zeroed(dims.0 * row_bytes)?;
+        in_bands(&mut bytes, dims.1, row_bytes, |first, out| matrix.read((first, 1), out))?;
+        Ok(Self { bytes, is_f32: format.dtype() == Some(DType::F32), dims })
+    }
+
+    fn columns<const SIZE: usize>(&self, (first, step): (usize, usize), out: &mut [u8]) {
+        /// Stored rows at a time: their cache lines last until every column has been taken.
+        const TILE: usize = 32;
+        let (values, (rows, columns)) = (self.bytes.as_chunks::<SIZE>().0, self.dims);
+        for (tile, values) in values.chunks(TILE * columns).enumerate() {
+            for (index, out) in out.as_chunks_mut::<SIZE>().0.chunks_mut(rows).enumerate() {
+                let column = values[first + index * step..].iter().step_by(columns);
+                out[tile * TILE..].iter_mut().zip(column).for_each(|(out, value)| *out = *value);
+            }
+        }
+    }
+}
+
+impl Rows for Transposed {
+    fn read(&self, first_and_step: (usize, usize), out: &mut [u8]) -> Result<()> {
+        match self.is_f32 {
+            true => self.columns::<4>(first_and_step, out),
+            false => self.columns::<2>(first_and_step, out),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,253 @@
+//! Builds a [`MoeLayer`], whole or as a shard, from a description of its block and a source.
+
+use std::collections::HashSet;
+use std::ops::Range;
+
+use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_nn::{Init, Linear};
+
+use super::block::{Epilogue, Inputs, Matrices, Mlp, MoeBlock, Place};
+use super::describe::names_of_any_family;
+use super::family::Stacking;
+use super::matrices::{Layout, MatrixReader, Part, Precision, STACKING_ADVICE};
+use super::packing::{self, Encoding};
+use super::source::{RANDOM, Role, Source};
+use crate::format::Format;
+use crate::layer::{Latent, MoeLayer};
+use crate::ops::experts::Experts;
+use crate::tensors::copy;
+use crate::weights::ExpertWeights;
+
+const ZEROS: Init = Init::Const(0.0);
+const ONES: Init = Init::Const(1.0);
+
+/// The ids of `len` experts from `first` on, in a layer of `count`.
+pub(super) fn checked_range(first: usize, len: usize, count: usize) -> Result<Range<usize>> {
+    match first.checked_add(len) {
+        Some(end) if len > 0 && end <= count => Ok(first..end),
+        _ => bail!("expected a range of 1 or more within {count} experts, got {len} from {first}"),
+    }
+}
+
+/// The layer with the routed experts `held`. Only a layer that holds expert 0 has the shared expert.
+pub(super) fn read_layer(
+    block: &MoeBlock,
+    source: &dyn Source,
+    (encoding, precision): (Encoding, Precision),
+    held: Range<usize>,
+    device: &Device,
+) -> Result<MoeLayer> {
+    let matrices = MatrixReader { source, encoding, precision, device, count: block.count, held };
+    let layer = BlockReader { block, matrices }.layer()?;
+    refuse_unread(block, source)?;
+    Ok(layer)
+}
+
+/// A tensor that is passed over could change the model's result.
+fn refuse_unread(block: &MoeBlock, source: &dyn Source) -> Result<()> {
+    let listed: Option<Vec<_>> =
+        block.scope.iter().map(|start| source.names_under(start)).collect();
+    let present: Vec<String> = match listed {
+        Some(names) => names.into_iter().flatten().map(str::to_owned).collect(),
+        None => names_of_any_family(&block.prefix, block.count)
+            .into_iter()
+            .filter(|name| source.contains(name))
+            .collect(),
+    };
+    let known: HashSet<_> = block.names().chain(block.unneeded.iter().cloned()).collect();
+    // An `input_scale` is for kernels that round their activations to FP8 or FP4.
+    let is_known = |name: &String| {
+        known.contains(name)
+            || packing::matrix_of(name).is_some_and(|matrix| known.contains(matrix))
+            || name.ends_with("input_scale")
+    };
+    match present.iter().find(|name| !is_known(name)) {
+        Some(name) => bail!(
+            "found {name}, which this model's family and config give no use: \
+             without it the layer might not be the model's"
+        ),
+        None => Ok(()),
+    }
+}
+
+struct BlockReader<'a> {
+    block: &'a MoeBlock,
+    matrices: MatrixReader<'a>,
+}
+
+impl BlockReader<'_> {
+    fn layer(&self) -> Result<MoeLayer> {
+        let (block, held) = (self.block, &self.matrices.held);
+        let MoeBlock { count, hidden, .. } = *block;
+        // The gate comes first: it vouches for E, and shows whether the source holds its tensors.
+        let weight = self.gate_weight(&block.gate.0, count)?;
+        let bias = block.gate.1.as_ref().map(|name| self.small(name, &[count], ZEROS));
+        let gate = Linear::new(weight, bias.transpose()?);
+        let mut router = block.router.clone();
+        if let Some(name) = &block.selection_bias {
+            let bias = self.exact(name, &[&[count], &[1, count]], ZEROS)?;
+            router = router.selection_bias(&if bias.rank() == 2 { bias.squeeze(0)? } else { bias });
+        }
+        let inner = block.latent.as_ref().map_or(hidden, |(width, _)| *width);
+        let mut experts = match (self.experts(&block.routed, inner), &block.routed.absence) {
+            (Err(error), Some(absence)) => bail!("{absence}: {error}"),
+            (experts, _) => experts?,
+        };
+        if held.len() < count {
+            experts = experts.first_id(held.start.try_into()?);
+        }
+        if block.weighs_input {
+            experts = experts.weigh_input();
+        }
+        let latent = block.latent.as_ref().map(|(width, both)| self.latent(both, *width));
+        let mut layer = MoeLayer::with_latent(gate, router, experts, latent.transpose()?)?;
+        if let Some(([router, experts], eps)) = &block.norms {
+            let weight = |name| self.small(name, &[hidden], ONES);
+            layer = layer.input_norms(weight(router)?, weight(experts)?, *eps)?;
+        }
+        let Some(shared) = block.shared.as_ref().filter(|_| held.start == 0) else {
+            return Ok(layer);
+        };
+        let gate = block.shared_gate.as_ref().map(|name| self.gate_weight(name, 1)).transpose()?;
+        layer.shared(self.experts(shared, hidden)?, gate.map(|weight| Linear::new(weight, None)))
+    }
+
+    /// A tensor that is never rounded: in F32, or in the type that a `VarBuilder` holds it in.
+    fn exact(&self, name: &str, shapes: &[&[usize]], init: Init) -> Result<Tensor> {
+        let MatrixReader { source, device, .. } = self.matrices;
+        source.open(name, shapes, Role::Exact(init))?.floats(device)
+    }
+
+    fn small(&self, name: &str, dims: &[usize], init: Init) -> Result<Tensor> {
+        self.exact(name, &[dims], init)
+    }
+
+    fn gate_weight(&self, name: &str, rows: usize) -> Result<Tensor> {
+        let hidden = self.block.hidden;
+        if !packing::is_packed(self.matrices.source, name)? {
+            return self.small(name, &[rows, hidden], RANDOM);
+        }
+        let precision = Precision { all: Some(Format::F32), floats: None };
+        let reader = MatrixReader { precision, ..self.matrices.clone() };
+        reader.read_plain(&Place::Single(name.to_owned()), rows, hidden)?.dequantize()?.squeeze(0)
+    }
+
+    /// The values of shape `dims` that each held expert has at `place`, stacked.
+    fn stacked(&self, place: &Place, dims: &[usize], init: Init) -> Result<Tensor> {
+        let (ids, count) = (self.matrices.ids(place), self.block.count);
+        match place {
+            Place::Single(name) => self.small(name, dims, init)?.unsqueeze(0),
+            Place::Stack(name) => {
+                let all = self.small(name, &[&[count], dims].concat(), init)?;
+                match ids.len() == count {
+                    true => Ok(all),
+                    false => all.narrow(0, ids.start, ids.len())?.force_contiguous(),
+                }
+            }
+            Place::Each(..) => {
+                let each = ids.map(|expert| {
+                    let name = place.name(expert);
+                    let values = self.small(&name, dims, init)?;
+                    if values.track_op() {
+                        bail!("{name} tracks gradients, and a copy of it would miss every optimiser step: {STACKING_ADVICE}")
+                    }
+                    copy::to_dtype(&values, DType::F32)
+                });
+                Tensor::stack(&each.collect::<Result<Vec<_>>>()?, 0)
+            }
+        }
+    }
+
+    /// Gives `weights`, which are `parts` of a stored matrix or else all of it, their scale and bias.
+    fn finish(
+        &self,
+        weights: &mut [ExpertWeights],
+        parts: &[Part],
+        epilogue: &Epilogue,
+    ) -> Result<()> {
+        let parts = if weights.len() == 1 { &[Part::Whole] } else { parts };
+        let n = weights[0].dims().1 * weights.len();
+        let scale =
+            epilogue.scale.as_ref().map(|place| self.stacked(place, &[], ONES)).transpose()?;
+        let bias =
+            epilogue.bias.as_ref().map(|place| self.stacked(place, &[n], ZEROS)).transpose()?;
+        for (weights, part) in weights.iter_mut().zip(parts) {
+            if let Some(scale) = &scale {
+                *weights = weights.clone().scale(scale)?;
+            }
+            if let Some(bias) = &bias {
+                let view = part.of(bias, 1)?;
+                let is_shared = view.track_op() || self.matrices.source.holds_tensors();
+                *weights = weights.clone().bias(&if is_shared {
+                    view
+                } else {
+                    copy::contiguous(&view)?
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    fn experts(&self, mlp: &Mlp, hidden: usize) -> Result<Experts> {
+        let mut transposed: &[bool] = match mlp.stacking {
+            Stacking::Rows => &[false],
+            Stacking::Columns | Stacking::Interleaved => &[true],
+            Stacking::ByShape => &[false, true],
+        };
+        let mut read = |matrices: &Matrices, parts: &[Part], n, k| {
+            let layout = Layout { parts, n, k, transposed };
+            let (mut weights, is_transposed) = self.matrices.read(&matrices.weight, &layout)?;
+            if transposed.len() > 1 {
+                transposed = if is_transposed { &[true] } else { &[false] };
+            }
+            self.finish(&mut weights, parts, &matrices.epilogue)?;
+            Result::Ok(weights)
+        };
+        let (width, whole) = (mlp.width, &[Part::Whole]);
+        // Where only its shape tells how a stack lies, a matrix that is not square must come first.
+        let is_down_first = mlp.stacking == Stacking::ByShape && width != hidden;
+        let down = is_down_first.then(|| read(&mlp.down, whole, hidden, width)).transpose()?;
+        let is_interleaved = mlp.stacking == Stacking::Interleaved;
+        let inputs = match &mlp.inputs {
+            Inputs::Apart { gate, up } => {
+                let each = gate.iter().chain([up]).map(|each| read(each, whole, width, hidden));
+                each.collect::<Result<Vec<_>>>()?.concat()
+            }
+            Inputs::Fused { both, halves } => {
+                let parts = [0, 1].map(if is_interleaved { Part::Alternate } else { Part::Half });
+                let mut weights = read(both, &parts, width, hidden)?;
+                for (half, epilogue) in weights.chunks_mut(1).zip(halves) {
+                    self.finish(half, whole, epilogue)?;
+                }
+                weights
+            }
+        };
+        let down = down.map_or_else(|| read(&mlp.down, whole, hidden, width), Ok)?.remove(0);
+        let experts = match (&inputs[..], &mlp.inputs) {
+            ([gate, up], _) => Experts::new(gate.clone(), up.clone(), down)?,
+            (_, Inputs::Fused { .. }) => Experts::split(inputs[0].clone(), is_interleaved, down)?,
+            _ => Experts::ungated(inputs[0].clone(), down)?,
+        };
+        Ok(experts.activation(self.block.activation))
+    }
+
+    /// Every token passes through these two, so they are not quantised.
+    fn latent(&self, [down, up]: &[Matrices; 2], width: usize) -> Result<Latent> {
+        let precision = Precision { all: None, ..self.matrices.precision };
+        let reader = MatrixReader { precision, ..self.matrices.clone() };
+        let read = |weight: &Place, epilogue: &Epilogue, n, k| {
+            let mut weights = [reader.read_plain(weight, n, k)?];
+            self.finish(&mut weights, &[Part::Whole], epilogue)?;
+            let [weights] = weights;
+            Result::Ok(weights)
+        };
+        // The shards' outputs are summed, so only one of them may add a bias.
+        let unbiased = Epilogue { scale: up.epilogue.scale.clone(), bias: None };
+        let last = if reader.held.start == 0 { &up.epilogue } else { &unbiased };
+        let hidden = self.block.hidden;
+        Ok(Latent {
+            down: read(&down.weight, &down.epilogue, width, hidden)?,
+            up: read(&up.weight, last, hidden, width)?,
+        })
+    }
+}
