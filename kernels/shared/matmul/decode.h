@@ -157,7 +157,7 @@ template <int R, int W> struct Decoder {
         }
     }
 
-    FN void q3k_scales(u32 run, float zero) {
+    FN void q3k_scales(u32 run) {
         Words<R> d = row_shorts<R>(block, 108, row);
         Words<R> low = row_words<R>(block, 96 + 4 * (run / 2 % 2), row);
         Words<R> high = row_words<R>(block, 104, row);
@@ -167,7 +167,7 @@ template <int R, int W> struct Decoder {
                 u32 six = (low.at[r] >> (byte + 4 * (run / 4)) & 15) |
                           (high.at[r] >> (byte + 2 * (run / 2)) & 3) << 4;
                 float scale = f16_to_float(d.at[r]) * float(i32(six) - 32);
-                set_half(h, r, scale, -zero * scale);
+                set_half(h, r, scale, -float(Tag<Q3K>::ZERO) * scale);
             }
         }
     }
@@ -187,13 +187,13 @@ template <int R, int W> struct Decoder {
         }
     }
 
-    FN void q6k_scales(u32 run, float zero) {
+    FN void q6k_scales(u32 run) {
         Words<R> d = row_shorts<R>(block, 208, row);
         Words<R> packed = row_words<R>(block, 192 + 4 * (run / 2), row);
         UNROLL for (int h = 0; h < 2; h++) {
             UNROLL for (int r = 0; r < R; r++) {
                 float scale = f16_to_float(d.at[r]) * code_value(packed.at[r] >> (16 * (run % 2)), h);
-                set_half(h, r, scale, -zero * scale);
+                set_half(h, r, scale, -float(Tag<Q6K>::ZERO) * scale);
             }
         }
     }
@@ -248,10 +248,10 @@ template <int R, int W> struct Decoder {
         q2k_scales(run);
     }
 
-    FN void read(Tag<Q3K> format, u32 run) {
+    FN void read(Tag<Q3K>, u32 run) {
         plane<2, 0>(32 + 32 * (run / 4), 2 * (run % 4));
         plane<1, 2>(0, run);
-        q3k_scales(run, format.ZERO);
+        q3k_scales(run);
     }
 
     FN void read(Tag<Q4K>, u32 run) {
@@ -265,10 +265,10 @@ template <int R, int W> struct Decoder {
         q4k_scales(run);
     }
 
-    FN void read(Tag<Q6K> format, u32 run) {
+    FN void read(Tag<Q6K>, u32 run) {
         plane<4, 0>(64 * (run / 4) + 32 * (run % 2), 4 * (run / 2 % 2));
         plane<2, 4>(128 + 32 * (run / 4), 2 * (run % 4));
-        q6k_scales(run, format.ZERO);
+        q6k_scales(run);
     }
 
     FN void read(Tag<IQ4NL> format, u32) {
