@@ -26,28 +26,42 @@ KERNEL(prepare_half, 128, 8, PrepareArgs, IN(1, u8, xs), OUT(2, u8, prepared)) {
     for (u32 column = 8 * t.lane; column < args.k; column += 8 * WARP) {
         const Floats<8> values = load_input(args, xs, start, column);
         Words<4> words;
-        UNROLL for (int i = 0; i < 4; i++) words.at[i] = JOIN(pack_, VARIANT)(values.at[2 * i] * inverse, values.at[2 * i + 1] * inverse);
+        UNROLL for (int i = 0; i < 4; i++) {
+            words.at[i] =
+                JOIN(pack_, VARIANT)(values.at[2 * i] * inverse, values.at[2 * i + 1] * inverse);
+        }
         *(Words<4>*)(prepared + row * args.stride + 2 * column) = words;
     }
 }
 
-template <int HEIGHT> FN void multiply_half(const TileArgs& args, Thread t, Tile tile, const u8* xs) {
-    // A stage holds the rows of weights, then those of the pairs. A thread copies one chunk of every 16th.
-    enum : u32 { ROWS = MMA_WIDTH + HEIGHT, STAGE_BYTES = ROWS * HALF_ROW_BYTES, RUNS = HEIGHT / 16 };
-    const u32 k = args.pass.parts[0].k, steps = (k + HALF_STEP - 1) / HALF_STEP, chunk = t.index % 8;
+template <int HEIGHT>
+FN void multiply_half(const TileArgs& args, Thread t, Tile tile, const u8* xs) {
+    // A stage holds the rows of weights, then those of the pairs. A thread copies one chunk of
+    // every 16th.
+    enum : u32 {
+        ROWS = MMA_WIDTH + HEIGHT,
+        STAGE_BYTES = ROWS * HALF_ROW_BYTES,
+        RUNS = HEIGHT / 16
+    };
+    const u32 k = args.pass.parts[0].k, steps = (k + HALF_STEP - 1) / HALF_STEP,
+              chunk = t.index % 8;
     const u8* sources[ROWS / 16];
     UNROLL for (u32 i = 0; i < MMA_WIDTH / 16; i++) {
         const TileRow source = tile_row<MMA_WIDTH>(args, tile, 16 * i + t.index / 8);
         sources[i] = find_row(args.pass.parts[source.part], source.data, tile.expert, source.row);
     }
-    UNROLL for (u32 i = 0; i < HEIGHT / 16; i++) sources[MMA_WIDTH / 16 + i] = xs + 2 * tile.pairs[16 * i + t.index / 8].start;
+    UNROLL for (u32 i = 0; i < HEIGHT / 16; i++) {
+        sources[MMA_WIDTH / 16 + i] = xs + 2 * tile.pairs[16 * i + t.index / 8].start;
+    }
 
     const auto request = [&](u32 step) {
         if (step < steps) {
             const u32 column = step * HALF_STEP + 8 * chunk;
-            u8* stage = tile.memory + step % HALF_STAGES * STAGE_BYTES + swizzled(t.index / 8, HALF_ROW_BYTES, chunk);
+            u8* stage = tile.memory + step % HALF_STAGES * STAGE_BYTES +
+                        swizzled(t.index / 8, HALF_ROW_BYTES, chunk);
             UNROLL for (u32 i = 0; i < ROWS / 16; i++) {
-                copy_async(stage + 16 * i * HALF_ROW_BYTES, sources[i] + (column < k ? 2 * column : 0), column < k);
+                copy_async(stage + 16 * i * HALF_ROW_BYTES,
+                           sources[i] + (column < k ? 2 * column : 0), column < k);
             }
         }
         commit_copies();
@@ -66,23 +80,28 @@ template <int HEIGHT> FN void multiply_half(const TileArgs& args, Thread t, Tile
         UNROLL for (u32 base = 0; base < 8; base += 2) {
             u32 weights[4][4];
             UNROLL for (u32 r = 0; r < 4; r++) {
-                load_matrices(weights[r], stage + swizzled(first_row + 16 * r + t.lane % 16, HALF_ROW_BYTES, base + t.lane / 16));
+                load_matrices(weights[r], stage + swizzled(first_row + 16 * r + t.lane % 16,
+                                                           HALF_ROW_BYTES, base + t.lane / 16));
             }
             UNROLL for (u32 run = 0; run < RUNS; run += 2) {
                 u32 inputs[4];
-                load_matrices(inputs, stage + pairs_operand(MMA_WIDTH + first_pair + 8 * run, HALF_ROW_BYTES, base, t.lane));
+                load_matrices(inputs, stage + pairs_operand(MMA_WIDTH + first_pair + 8 * run,
+                                                            HALF_ROW_BYTES, base, t.lane));
                 UNROLL for (u32 i = 0; i < 8; i++) {
-                    JOIN(mma_, VARIANT)(sums[i / 2][run + i % 2], weights[i / 2], inputs[2 * (i % 2)], inputs[2 * (i % 2) + 1]);
+                    JOIN(mma_, VARIANT)(sums[i / 2][run + i % 2], weights[i / 2],
+                                        inputs[2 * (i % 2)], inputs[2 * (i % 2) + 1]);
                 }
             }
         }
     }
     block_barrier();
-    float* out = (float*)tile.memory + (first_pair + 2 * (t.lane % 4)) * sums_stride<MMA_WIDTH>() + first_row + t.lane / 4;
+    float* out = (float*)tile.memory + (first_pair + 2 * (t.lane % 4)) * sums_stride<MMA_WIDTH>() +
+                 first_row + t.lane / 4;
     UNROLL for (u32 r = 0; r < 4; r++) {
         UNROLL for (u32 run = 0; run < RUNS; run++) {
             UNROLL for (u32 i = 0; i < 4; i++) {
-                out[(8 * run + i % 2) * sums_stride<MMA_WIDTH>() + 16 * r + 8 * (i / 2)] = sums[r][run][i];
+                out[(8 * run + i % 2) * sums_stride<MMA_WIDTH>() + 16 * r + 8 * (i / 2)] =
+                    sums[r][run][i];
             }
         }
     }

@@ -19,31 +19,37 @@ FN u32 marks_of(const u8* inputs, u32 pair) {
 // The runs that any of a stage's `count` records marks. Every lane must call.
 template <int HEIGHT> FN u32 marked_runs(const u8* inputs, u32 count, u32 lane) {
     u32 marks = 0;
-    UNROLL for (u32 first = 0; first < HEIGHT; first += WARP) marks |= marks_of(inputs, lesser(first + lane, count - 1));
+    UNROLL for (u32 first = 0; first < HEIGHT; first += WARP) {
+        marks |= marks_of(inputs, lesser(first + lane, count - 1));
+    }
     return __reduce_or_sync(~0u, marks);
 }
 
 // Adds the products of half `h` of a run, or of both if `h` is 2, for one panel and 8 pairs.
 // `terms` are those of the lane's two pairs.
 template <int h>
-FN void add_products(float (&sums)[4], const Run<2, 1>& run, u32 b0, u32 b1, const Words<4> (&terms)[2]) {
-    // Sums start at the bits of 1.5 * 2^23, so that a subtraction converts them: they stay under 2^22.
+FN void add_products(float (&sums)[4], const Run<2, 1>& run, u32 b0, u32 b1,
+                     const Words<4> (&terms)[2]) {
+    // Sums start at the bits of 1.5 * 2^23, so that a subtraction converts them: they stay under
+    // 2^22.
     const i32 origin = 0x4b400000;
     i32 products[4] = {origin, origin, origin, origin};
     const u32 a[4] = {h == 1 ? 0 : run.codes[0][0][0], h == 1 ? 0 : run.codes[0][0][1],
                       h == 0 ? 0 : run.codes[1][0][0], h == 0 ? 0 : run.codes[1][0][1]};
     mma_int8(products, a, b0, b1);
     UNROLL for (int i = 0; i < 4; i++) {
-        const float product = (bits_to_float(products[i]) - bits_to_float(origin)) * bits_to_float(terms[i % 2].at[0]);
+        const float product = (bits_to_float(products[i]) - bits_to_float(origin)) *
+                              bits_to_float(terms[i % 2].at[0]);
         const float total = bits_to_float(terms[i % 2].at[h == 2 ? 1 : 2 + h]);
-        sums[i] = fma32(run.scale[h % 2][i / 2], product, fma32(run.offset[h % 2][i / 2], total, sums[i]));
+        sums[i] = fma32(run.scale[h % 2][i / 2], product,
+                        fma32(run.offset[h % 2][i / 2], total, sums[i]));
     }
 }
 
 // Adds run `index` of a stage, for each 16 pairs that the tile has.
 template <int HEIGHT, bool SPLIT>
-FN void add_run(float (&sums)[2][HEIGHT / 8][4], const Run<2, 1> (&runs)[2], const u8* inputs, u32 index,
-                  u32 count, u32 lane) {
+FN void add_run(float (&sums)[2][HEIGHT / 8][4], const Run<2, 1> (&runs)[2], const u8* inputs,
+                u32 index, u32 count, u32 lane) {
     UNROLL for (u32 first = 0; first < HEIGHT; first += 16) {
         if (first >= count) continue;
         u32 codes[4];
@@ -52,7 +58,8 @@ FN void add_run(float (&sums)[2][HEIGHT / 8][4], const Run<2, 1> (&runs)[2], con
             Words<4> terms[2];
             UNROLL for (u32 i = 0; i < 2; i++) {
                 const u32 pair = first + 8 * octet + 2 * (lane % 4) + i;
-                terms[i] = *(const Words<4>*)(inputs + swizzled(pair, RECORD_BYTES, INT8_STEP / 16 + index));
+                terms[i] = *(const Words<4>*)(inputs +
+                                              swizzled(pair, RECORD_BYTES, INT8_STEP / 16 + index));
             }
             UNROLL for (u32 p = 0; p < 2; p++) {
                 float(&target)[4] = sums[p][first / 8 + octet];
@@ -67,13 +74,15 @@ FN void add_run(float (&sums)[2][HEIGHT / 8][4], const Run<2, 1> (&runs)[2], con
     }
 }
 
-template <int HEIGHT> FN void multiply_int8(const TileArgs& args, Thread t, Tile tile, const u8* xs) {
+template <int HEIGHT>
+FN void multiply_int8(const TileArgs& args, Thread t, Tile tile, const u8* xs) {
     // A stage holds the pairs' records, then eight panels. Both parts of a pass have one format.
     const DeviceMatrices& m = args.pass.parts[0];
     const u32 format = m.format, block_bytes = m.block_bytes, all_runs = m.k / RUN_LEN;
     static_assert(STEP_RUNS % LONG_RUNS == 0, "a stage holds whole blocks");
     const u32 run_bytes = PANEL_ROWS * block_bytes / (has_long_blocks(format) ? LONG_RUNS : 1);
-    const u32 panel_bytes = STEP_RUNS * run_bytes, stage_bytes = HEIGHT * RECORD_BYTES + 8 * panel_bytes;
+    const u32 panel_bytes = STEP_RUNS * run_bytes,
+              stage_bytes = HEIGHT * RECORD_BYTES + 8 * panel_bytes;
     const u32 steps = (all_runs + STEP_RUNS - 1) / STEP_RUNS;
     const u32 own_panels = HEIGHT * RECORD_BYTES + 2 * t.warp * panel_bytes;
     const u8* panels[2];
@@ -88,7 +97,8 @@ template <int HEIGHT> FN void multiply_int8(const TileArgs& args, Thread t, Tile
         const u32 bytes = lesser(all_runs - step * STEP_RUNS, u32(STEP_RUNS)) * run_bytes;
         for (u32 offset = 16 * t.lane; offset < bytes; offset += 16 * WARP) {
             UNROLL for (u32 p = 0; p < 2; p++) {
-                copy_async(to + p * panel_bytes + offset, panels[p] + u64(step) * panel_bytes + offset, true);
+                copy_async(to + p * panel_bytes + offset,
+                           panels[p] + u64(step) * panel_bytes + offset, true);
             }
         }
     };
@@ -115,7 +125,8 @@ template <int HEIGHT> FN void multiply_int8(const TileArgs& args, Thread t, Tile
         // Also frees the stages that the next requests fill.
         block_barrier();
         const u32 step = record / 2;
-        const u8 *inputs = tile.memory + side * stage_bytes, *weights = tile.memory + step % 2 * stage_bytes + own_panels;
+        const u8 *inputs = tile.memory + side * stage_bytes,
+                 *weights = tile.memory + step % 2 * stage_bytes + own_panels;
         // A bit for each run of this turn.
         u32 wanted = marks;
         if (record % 2 == 0) {
@@ -130,18 +141,22 @@ template <int HEIGHT> FN void multiply_int8(const TileArgs& args, Thread t, Tile
             if (wanted % 2 == 0) continue;
             Run<2, 1> runs[2];
             UNROLL for (u32 p = 0; p < 2; p++) {
-                runs[p] = decode<2, 1>(format, block_bytes, weights + p * panel_bytes, index, 2 * (t.lane / 4), t.lane % 4);
+                runs[p] = decode<2, 1>(format, block_bytes, weights + p * panel_bytes, index,
+                                       2 * (t.lane / 4), t.lane % 4);
             }
-            if (has_split_scales(format)) add_run<HEIGHT, true>(sums, runs, inputs, index, tile.count, t.lane);
-            else add_run<HEIGHT, false>(sums, runs, inputs, index, tile.count, t.lane);
+            if (has_split_scales(format)) {
+                add_run<HEIGHT, true>(sums, runs, inputs, index, tile.count, t.lane);
+            } else add_run<HEIGHT, false>(sums, runs, inputs, index, tile.count, t.lane);
         }
     }
     block_barrier();
-    float* out = (float*)tile.memory + 2 * (t.lane % 4) * sums_stride<MMA_WIDTH>() + 2 * PANEL_ROWS * t.warp + 2 * (t.lane / 4);
+    float* out = (float*)tile.memory + 2 * (t.lane % 4) * sums_stride<MMA_WIDTH>() +
+                 2 * PANEL_ROWS * t.warp + 2 * (t.lane / 4);
     UNROLL for (u32 p = 0; p < 2; p++) {
         UNROLL for (u32 octet = 0; octet < HEIGHT / 8; octet++) {
             UNROLL for (u32 i = 0; i < 4; i++) {
-                out[(8 * octet + i % 2) * sums_stride<MMA_WIDTH>() + PANEL_ROWS * p + i / 2] = sums[p][octet][i];
+                out[(8 * octet + i % 2) * sums_stride<MMA_WIDTH>() + PANEL_ROWS * p + i / 2] =
+                    sums[p][octet][i];
             }
         }
     }

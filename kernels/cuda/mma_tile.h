@@ -5,7 +5,9 @@ enum : u32 { MMA_WIDTH = 128 };
 
 // Where 16-byte chunk `chunk` of staged row `row` lies, for rows of a multiple of 128 bytes. The
 // same chunk of eight adjacent rows covers every bank once.
-FN u32 swizzled(u32 row, u32 row_bytes, u32 chunk) { return row * row_bytes + 16 * (chunk ^ row % 8); }
+FN u32 swizzled(u32 row, u32 row_bytes, u32 chunk) {
+    return row * row_bytes + 16 * (chunk ^ row % 8);
+}
 
 // The row that a lane names to load 32 bytes of 16 pairs, from chunk `chunk` on, as two operands.
 FN u32 pairs_operand(u32 first_pair, u32 row_bytes, u32 chunk, u32 lane) {

@@ -15,9 +15,9 @@ typedef int i32;
 typedef long long i64;
 
 // Metal needs an address space on every pointer, reference and pointer cast.
-#define DEVICE    // a buffer
-#define SHARED    // a block's shared memory
-#define PRIVATE   // a local variable
+#define DEVICE          // a buffer
+#define SHARED          // a block's shared memory
+#define PRIVATE         // a local variable
 #define CONSTANT const  // the arguments, or a TABLE
 #define TABLE static __device__ const
 
@@ -30,16 +30,18 @@ typedef long long i64;
 #define OUT(index, type, name) type* name
 
 // `blocks` of at most `threads` threads should fit one multiprocessor, which bounds the registers.
-#define ENTRY_POINT(name, threads, blocks, Args, ...)           \
+#define ENTRY_POINT(name, threads, blocks, Args, ...)             \
     extern "C" __global__ void __launch_bounds__(threads, blocks) \
         name(const Args __grid_constant__ args, __VA_ARGS__)
 
 extern __shared__ __align__(128) u8 block_memory[];
 
-#define THIS_THREAD \
-    make_thread(threadIdx.x % 32, threadIdx.x / 32, blockDim.x / 32, blockIdx.x, blockIdx.y, blockIdx.z, block_memory)
+#define THIS_THREAD                                                                          \
+    make_thread(threadIdx.x % 32, threadIdx.x / 32, blockDim.x / 32, blockIdx.x, blockIdx.y, \
+                blockIdx.z, block_memory)
 
-// Barriers order accesses to shared and device memory. Every thread of the block or warp must reach them.
+// Barriers order accesses to shared and device memory. Every thread of the block or warp must reach
+// them.
 FN void block_barrier() { __syncthreads(); }
 FN void warp_barrier() { __syncwarp(); }
 

@@ -26,7 +26,9 @@ FN u32 pack_bf16(float low, float high) {
 }
 #else
 FN u32 pack_f16(float low, float high) { return float_to_f16(low) | u32(float_to_f16(high)) << 16; }
-FN u32 pack_bf16(float low, float high) { return float_to_bf16(low) | u32(float_to_bf16(high)) << 16; }
+FN u32 pack_bf16(float low, float high) {
+    return float_to_bf16(low) | u32(float_to_bf16(high)) << 16;
+}
 #endif
 
 #if __CUDA_ARCH__ >= 900
@@ -36,12 +38,17 @@ FN u32 pack_bf16(float low, float high) { return float_to_bf16(low) | u32(float_
 
 FN void enter_cluster() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 FN void cluster_entered() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
-FN void cluster_barrier() { asm volatile("barrier.cluster.arrive.aligned;\n\tbarrier.cluster.wait.aligned;" ::: "memory"); }
+FN void cluster_barrier() {
+    asm volatile("barrier.cluster.arrive.aligned;\n\tbarrier.cluster.wait.aligned;" ::: "memory");
+}
 
 // Stores two floats where `place` would be in the cluster's block `rank`.
 FN void store_in_block(u32 rank, void* place, float first, float second) {
-    asm volatile("{\n\t.reg .b32 remote;\n\tmapa.shared::cluster.u32 remote, %0, %1;\n\t"
-                 "st.shared::cluster.v2.f32 [remote], {%2, %3};\n\t}"
-                 :: "r"((u32)__cvta_generic_to_shared(place)), "r"(rank), "f"(first), "f"(second) : "memory");
+    asm volatile(
+        "{\n\t.reg .b32 remote;\n\tmapa.shared::cluster.u32 remote, %0, %1;\n\t"
+        "st.shared::cluster.v2.f32 [remote], {%2, %3};\n\t}" ::"r"(
+            (u32)__cvta_generic_to_shared(place)),
+        "r"(rank), "f"(first), "f"(second)
+        : "memory");
 }
 #endif

@@ -11,7 +11,11 @@
 //
 // Record `2 * step` of a row has its activations. If that has marks, the next record has the marked
 // runs' residuals and zeros for the others; if not, the next is never written or read.
-enum : u32 { INT8_STEP = 256, STEP_RUNS = INT8_STEP / RUN_LEN, RECORD_BYTES = INT8_STEP + 16 * STEP_RUNS };
+enum : u32 {
+    INT8_STEP = 256,
+    STEP_RUNS = INT8_STEP / RUN_LEN,
+    RECORD_BYTES = INT8_STEP + 16 * STEP_RUNS
+};
 enum : u32 { MARK_BITS = (1 << STEP_RUNS) - 1 };
 
 // A run is marked if its largest entry is over 2^3 times the geometric mean of the row's runs'
@@ -22,7 +26,9 @@ enum : u32 { OUTLIER_MARGIN = 3 << 23 };
 // The bits of the largest magnitude in a run, which four adjacent lanes hold.
 FN u32 largest_in_run(Floats<8> values) {
     u32 largest = largest_bits(values, 0);
-    UNROLL for (u32 mask = 1; mask < 4; mask *= 2) largest = greater(largest, shuffle_xor(largest, mask));
+    UNROLL for (u32 mask = 1; mask < 4; mask *= 2) {
+        largest = greater(largest, shuffle_xor(largest, mask));
+    }
     return largest;
 }
 
@@ -34,14 +40,19 @@ FN Floats<8> store_record(u8* record, u32 lane, Floats<8> values, u32 largest, u
     const i32 other = shuffle_xor(sum, 2);
 
     ((Words<2>*)record)[lane] = codes;
-    const float scale = bits_to_float((float_to_bits(bits_to_float(largest) * (1.0f / top_code<8>())) & ~u32(MARK_BITS)) | marks);
-    const Floats<4> terms = {{scale, scale * float(sum + other), scale * float(sum), scale * float(other)}};
+    const float scale = bits_to_float(
+        (float_to_bits(bits_to_float(largest) * (1.0f / top_code<8>())) & ~u32(MARK_BITS)) | marks);
+    const Floats<4> terms = {
+        {scale, scale * float(sum + other), scale * float(sum), scale * float(other)}};
     if (lane % 4 == 0) store_adjacent(record + INT8_STEP, DTYPE_F32, lane, terms, 4);
-    UNROLL for (int i = 0; i < 8; i++) values.at[i] = fma32(-scale, code_value(codes.at[i / 4], i % 4), values.at[i]);
+    UNROLL for (int i = 0; i < 8; i++) {
+        values.at[i] = fma32(-scale, code_value(codes.at[i / 4], i % 4), values.at[i]);
+    }
     return values;
 }
 
-// A block for each row, whose warps take its steps in turn. Shared memory has two floats for each warp.
+// A block for each row, whose warps take its steps in turn. Shared memory has two floats for each
+// warp.
 KERNEL(prepare_int8, 256, 6, PrepareArgs, IN(1, u8, xs), OUT(2, u8, prepared)) {
     const Thread t = THIS_THREAD;
     const u32 steps = (args.k + INT8_STEP - 1) / INT8_STEP, row = t.block_x;
@@ -50,7 +61,8 @@ KERNEL(prepare_int8, 256, 6, PrepareArgs, IN(1, u8, xs), OUT(2, u8, prepared)) {
     // Runs of zeros, padding among them, have no logarithm and do not count.
     float logs = 0.0f, count = 0.0f;
     NO_UNROLL for (u32 step = t.warp; step < steps; step += t.warps) {
-        const u32 largest = largest_in_run(load_input(args, xs, start, step * INT8_STEP + 8 * t.lane));
+        const u32 largest =
+            largest_in_run(load_input(args, xs, start, step * INT8_STEP + 8 * t.lane));
         logs += float(largest);
         count += largest > 0 ? 1.0f : 0.0f;
     }
@@ -62,7 +74,8 @@ KERNEL(prepare_int8, 256, 6, PrepareArgs, IN(1, u8, xs), OUT(2, u8, prepared)) {
     block_barrier();
     sum = t.lane < 2 * t.warps ? sums[t.lane] : 0.0f;
     UNROLL for (u32 mask = 2; mask < 16; mask *= 2) sum += shuffle_xor(sum, mask);
-    const float limit = shuffle(sum, 0) * quick_inverse(max32(shuffle(sum, 1), 1.0f)) + float(OUTLIER_MARGIN);
+    const float limit =
+        shuffle(sum, 0) * quick_inverse(max32(shuffle(sum, 1), 1.0f)) + float(OUTLIER_MARGIN);
 
     NO_UNROLL for (u32 step = t.warp; step < steps; step += t.warps) {
         const Floats<8> values = load_input(args, xs, start, step * INT8_STEP + 8 * t.lane);

@@ -5,7 +5,8 @@
 // A call is short, so each instruction that a warp runs adds to its latency. So an activation
 // is rounded once for a block or a launch, and each format has its own straight stretch of code.
 
-// 32 activations. Each half has its own scale, so that a block that gives 16 results can round them.
+// 32 activations. Each half has its own scale, so that a block that gives 16 results can round
+// them.
 struct Rounded {
     Words<4> codes[2][2];
     Words<2> terms[2];  // floats: the half's scale, and the sum of its rounded values
@@ -29,7 +30,9 @@ FN Words<2> terms_of(u32 largest, i32 sum) {
 FN void round_input(Thread t, Vector x, u32 len, Rounded* out) {
     NO_UNROLL for (u32 index = t.index; index < len / 16; index += t.threads) {
         Floats<8> values[2];
-        UNROLL for (u32 i = 0; i < 2; i++) values[i] = load_eight(x.buffer, x.dtype, x.start, x.step, 16 * index + 8 * i, len);
+        UNROLL for (u32 i = 0; i < 2; i++) {
+            values[i] = load_eight(x.buffer, x.dtype, x.start, x.step, 16 * index + 8 * i, len);
+        }
         const u32 largest = largest_bits(values[1], largest_bits(values[0], 0));
         i32 sum = 0;
         UNROLL for (u32 i = 0; i < 2; i++) {
@@ -41,16 +44,20 @@ FN void round_input(Thread t, Vector x, u32 len, Rounded* out) {
     }
 }
 
-// Rounds the values of a warp's first 16 lanes, as entries `16 * index` and up. Every lane must call.
+// Rounds the values of a warp's first 16 lanes, as entries `16 * index` and up. Every lane must
+// call.
 FN void round_results(float value, u32 lane, u32 index, Rounded* out) {
     const u32 largest = warp_max_u32(lane < 16 ? magnitude_bits(value) : 0);
-    const i32 code = lane < 16 ? i16(round_to_codes<16>(Floats<8>{{value}}, bits_to_float(largest)).at[0]) : 0;
+    const i32 code =
+        lane < 16 ? i16(round_to_codes<16>(Floats<8>{{value}}, bits_to_float(largest)).at[0]) : 0;
     const i32 sum = warp_sum(code);
     if (lane < 16) ((i16*)out[index / 2].codes[index % 2])[lane] = i16(code);
     if (lane == 0) out[index / 2].terms[index % 2] = terms_of(largest, sum);
 }
 
-template <u32 FORMAT> FN Floats<4> rounded_piece_of(u32 block_bytes, const u8* panel, u32 row, const Rounded* xs, u32 piece) {
+template <u32 FORMAT>
+FN Floats<4> rounded_piece_of(u32 block_bytes, const u8* panel, u32 row, const Rounded* xs,
+                              u32 piece) {
     const Run<4, 4> run = decode<4, 4>(FORMAT, block_bytes, panel, piece, row, 0);
     const Rounded x = xs[piece];
     const float totals[2] = {bits_to_float(x.terms[0].at[1]), bits_to_float(x.terms[1].at[1])};
@@ -59,14 +66,18 @@ template <u32 FORMAT> FN Floats<4> rounded_piece_of(u32 block_bytes, const u8* p
         float halves[2];
         UNROLL for (int h = 0; h < 2; h++) {
             i32 sum = 0;
-            UNROLL for (int i = 0; i < 2; i++) sum = dot_eight(run.codes[h][2 * i][r], run.codes[h][2 * i + 1][r], x.codes[h][i], sum);
+            UNROLL for (int i = 0; i < 2; i++) {
+                sum = dot_eight(run.codes[h][2 * i][r], run.codes[h][2 * i + 1][r], x.codes[h][i],
+                                sum);
+            }
             halves[h] = float(sum) * bits_to_float(x.terms[h].at[0]);
         }
         if (has_split_scales(FORMAT)) {
             sums.at[r] = run.scale[0][r] * halves[0] + run.offset[0][r] * totals[0] +
                          run.scale[1][r] * halves[1] + run.offset[1][r] * totals[1];
         } else {
-            sums.at[r] = run.scale[0][r] * (halves[0] + halves[1]) + run.offset[0][r] * (totals[0] + totals[1]);
+            sums.at[r] = run.scale[0][r] * (halves[0] + halves[1]) +
+                         run.offset[0][r] * (totals[0] + totals[1]);
         }
     }
     return sums;
@@ -74,7 +85,8 @@ template <u32 FORMAT> FN Floats<4> rounded_piece_of(u32 block_bytes, const u8* p
 
 // Rows `row..row + 4` of a panel times one piece, in whichever of formats `FIRST..=LAST` it has.
 template <u32 FIRST = FIRST_QUANTISED, u32 LAST = FORMATS - 1>
-FN Floats<4> rounded_piece(const DeviceMatrices& m, const u8* panel, u32 row, const Rounded* xs, u32 piece) {
+FN Floats<4> rounded_piece(const DeviceMatrices& m, const u8* panel, u32 row, const Rounded* xs,
+                           u32 piece) {
     if constexpr (FIRST == LAST) {
         return rounded_piece_of<FIRST>(m.block_bytes, panel, row, xs, piece);
     } else {

@@ -1,5 +1,5 @@
-// The Metal spelling of what shared device code uses. cuda/prelude.h and cuda/prelude_ptx.h document
-// each name.
+// The Metal spelling of what shared device code uses. cuda/prelude.h and cuda/prelude_ptx.h
+// document each name.
 //
 // Metal's library takes hundreds of everyday names, such as `plus` and `divide`, so each use of it
 // says `metal::`. Scalar and vector types and `as_type` belong to the language, and are global.
@@ -32,16 +32,16 @@ typedef long i64;
 #define IN(index, type, name) const device type* name [[buffer(index)]]
 #define OUT(index, type, name) device type* name [[buffer(index)]]
 
-#define ENTRY_POINT(name, threads, blocks, Args, ...)                    \
-    [[max_total_threads_per_threadgroup(threads)]] kernel void name(     \
-        constant Args& args [[buffer(0)]], __VA_ARGS__,                  \
-        threadgroup uint4* block_memory [[threadgroup(0)]],              \
-        uint builtin_lane [[thread_index_in_simdgroup]],                 \
-        uint builtin_warp [[simdgroup_index_in_threadgroup]],            \
-        uint builtin_warps [[simdgroups_per_threadgroup]],               \
+#define ENTRY_POINT(name, threads, blocks, Args, ...)                \
+    [[max_total_threads_per_threadgroup(threads)]] kernel void name( \
+        constant Args& args [[buffer(0)]], __VA_ARGS__,              \
+        threadgroup uint4* block_memory [[threadgroup(0)]],          \
+        uint builtin_lane [[thread_index_in_simdgroup]],             \
+        uint builtin_warp [[simdgroup_index_in_threadgroup]],        \
+        uint builtin_warps [[simdgroups_per_threadgroup]],           \
         uint3 builtin_block [[threadgroup_position_in_grid]])
 
-#define THIS_THREAD                                                                         \
+#define THIS_THREAD                                                                          \
     make_thread(builtin_lane, builtin_warp, builtin_warps, builtin_block.x, builtin_block.y, \
                 builtin_block.z, (threadgroup u8*)block_memory)
 
@@ -50,11 +50,19 @@ FN uint4 make_uint4(u32 x, u32 y, u32 z, u32 w) { return uint4(x, y, z, w); }
 FN float2 make_float2(float x, float y) { return float2(x, y); }
 FN float4 make_float4(float x, float y, float z, float w) { return float4(x, y, z, w); }
 
-FN void block_barrier() { metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup | metal::mem_flags::mem_device); }
-FN void warp_barrier() { metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup | metal::mem_flags::mem_device); }
+FN void block_barrier() {
+    metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup | metal::mem_flags::mem_device);
+}
+FN void warp_barrier() {
+    metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup | metal::mem_flags::mem_device);
+}
 
-template <class T> FN T shuffle(T value, u32 lane) { return metal::simd_shuffle(value, (ushort)lane); }
-template <class T> FN T shuffle_xor(T value, u32 mask) { return metal::simd_shuffle_xor(value, (ushort)mask); }
+template <class T> FN T shuffle(T value, u32 lane) {
+    return metal::simd_shuffle(value, (ushort)lane);
+}
+template <class T> FN T shuffle_xor(T value, u32 mask) {
+    return metal::simd_shuffle_xor(value, (ushort)mask);
+}
 FN u32 warp_max_u32(u32 value) { return metal::simd_max(value); }
 
 FN u32 float_to_bits(float value) { return as_type<uint>(value); }
@@ -90,12 +98,18 @@ FN float log32(float x) { return metal::precise::log(x); }
 FN float sqrt32(float x) { return metal::precise::sqrt(x); }
 
 // From 10 on the result rounds to 1; the limit keeps any exponential inside from overflowing.
-FN float tanh32(float x) { return metal::precise::tanh(x > 10.0f ? 10.0f : x < -10.0f ? -10.0f : x); }
+FN float tanh32(float x) {
+    return metal::precise::tanh(x > 10.0f ? 10.0f : x < -10.0f ? -10.0f : x);
+}
 
 FN float mul_rounded(float a, float b) { return metal::fma(a, b, 0.0f); }
 
 FN float quick_exp2(float x) { return metal::precise::exp2(x); }
 FN float quick_inverse(float x) { return 1.0f / x; }
 
-FN u32 pack_f16(float low, float high) { return (u32)float_to_f16(low) | (u32)float_to_f16(high) << 16; }
-FN u32 pack_bf16(float low, float high) { return (u32)float_to_bf16(low) | (u32)float_to_bf16(high) << 16; }
+FN u32 pack_f16(float low, float high) {
+    return (u32)float_to_f16(low) | (u32)float_to_f16(high) << 16;
+}
+FN u32 pack_bf16(float low, float high) {
+    return (u32)float_to_bf16(low) | (u32)float_to_bf16(high) << 16;
+}

@@ -44,7 +44,9 @@ template <class T> FN T warp_sum(T value) {
 }
 
 FN float warp_max(float value) {
-    UNROLL for (u32 mask = WARP / 2; mask > 0; mask /= 2) value = max32(value, shuffle_xor(value, mask));
+    UNROLL for (u32 mask = WARP / 2; mask > 0; mask /= 2) {
+        value = max32(value, shuffle_xor(value, mask));
+    }
     return value;
 }
 
@@ -59,7 +61,16 @@ FN Sum plus(Sum sum, float term) {
     return next;
 }
 
-enum : u32 { DTYPE_NONE, DTYPE_F32, DTYPE_F16, DTYPE_BF16, DTYPE_F64, DTYPE_U32, DTYPE_I32, DTYPE_I64 };
+enum : u32 {
+    DTYPE_NONE,
+    DTYPE_F32,
+    DTYPE_F16,
+    DTYPE_BF16,
+    DTYPE_F64,
+    DTYPE_U32,
+    DTYPE_I32,
+    DTYPE_I64
+};
 enum : u32 { SCORING_SOFTMAX, SCORING_SIGMOID, SCORING_SQRT_SOFTPLUS };
 
 // Element `index` of a buffer of any float type. A constant `dtype` folds the branches away.
@@ -72,8 +83,12 @@ FN float load_float(const DEVICE u8* buffer, u32 dtype, u64 index) {
 
 // To F32, F16 or BF16.
 FN void store_float(DEVICE u8* buffer, u32 dtype, u64 index, float value) {
-    if (dtype == DTYPE_F32) ((DEVICE float*)buffer)[index] = value;
-    else ((DEVICE u16*)buffer)[index] = dtype == DTYPE_F16 ? float_to_f16(value) : float_to_bf16(value);
+    if (dtype == DTYPE_F32) {
+        ((DEVICE float*)buffer)[index] = value;
+    } else {
+        ((DEVICE u16*)buffer)[index] =
+            dtype == DTYPE_F16 ? float_to_f16(value) : float_to_bf16(value);
+    }
 }
 
 // One access, at a multiple of 16 bytes.

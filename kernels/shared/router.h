@@ -1,9 +1,10 @@
 // The router: a warp takes a token from its logits to its weights and ids.
 //
-// The warp works in `experts + groups + k` shared words: a key for each expert, one for each group, and
-// the picked ids. Keys are floats mapped to integers of the same order, so that picking one is two integer
-// maxima across the warp, and 0 is free to mean "taken, or not to be had". Lane l owns words l, l + 32,
-// .. of each list, and only the wide loads and the groups make it touch the others'.
+// The warp works in `experts + groups + k` shared words: a key for each expert, one for each group,
+// and the picked ids. Keys are floats mapped to integers of the same order, so that picking one is
+// two integer maxima across the warp, and 0 is free to mean "taken, or not to be had". Lane l owns
+// words l, l + 32, .. of each list, and only the wide loads and the groups make it touch the
+// others'.
 
 struct RouterArgs {
     DeviceRows logits, bias;
@@ -42,8 +43,12 @@ struct Spread {
 };
 
 FN float score(CONSTANT RouterArgs& args, Spread spread, float logit) {
-    if (args.scoring == SCORING_SOFTMAX) return relative_weight(logit, spread.top, 1.0f) / spread.sum;
-    if (in_exponential_tail(logit)) return exp32(args.scoring == SCORING_SIGMOID ? logit : 0.5f * logit);
+    if (args.scoring == SCORING_SOFTMAX) {
+        return relative_weight(logit, spread.top, 1.0f) / spread.sum;
+    }
+    if (in_exponential_tail(logit)) {
+        return exp32(args.scoring == SCORING_SIGMOID ? logit : 0.5f * logit);
+    }
     if (args.scoring == SCORING_SIGMOID) return 1.0f / (1.0f + exp32(-logit));
     // ln(1 + small), corrected for the rounding of the sum: Metal has no log1p.
     const float small = exp32(-abs32(logit)), rounded = 1.0f + small;
@@ -56,12 +61,15 @@ FN u32 logit_key(CONSTANT RouterArgs& args, const DEVICE u8* logits, u64 start, 
 }
 
 FN bool needs_denominator(CONSTANT RouterArgs& args) {
-    return args.scoring == SCORING_SOFTMAX && (args.bias.dtype != DTYPE_NONE || args.top_two || !args.renormalize);
+    return args.scoring == SCORING_SOFTMAX &&
+           (args.bias.dtype != DTYPE_NONE || args.top_two || !args.renormalize);
 }
 
 // From the key of an expert's logit to that of its biased score.
-FN u32 biased_key(CONSTANT RouterArgs& args, Spread spread, const DEVICE u8* bias, u32 key, u32 expert) {
-    const float shift = load_float(bias, args.bias.dtype, args.bias.offset + expert * args.bias.step);
+FN u32 biased_key(CONSTANT RouterArgs& args, Spread spread, const DEVICE u8* bias, u32 key,
+                  u32 expert) {
+    const float shift =
+        load_float(bias, args.bias.dtype, args.bias.offset + expert * args.bias.step);
     return to_key(score(args, spread, from_key(key)) + shift);
 }
 
@@ -69,13 +77,15 @@ FN u32 biased_key(CONSTANT RouterArgs& args, Spread spread, const DEVICE u8* bia
 FN u32 group_key(CONSTANT RouterArgs& args, Spread spread, u32 first, u32 second) {
     if (!args.top_two || second == 0) return first;
     const float a = from_key(first), b = from_key(second);
-    return to_key(args.bias.dtype != DTYPE_NONE ? a + b : score(args, spread, a) + score(args, spread, b));
+    return to_key(args.bias.dtype != DTYPE_NONE ? a + b
+                                                : score(args, spread, a) + score(args, spread, b));
 }
 
-// A picked expert's score. Those that will be renormalised are taken relative to the largest picked logit,
-// `top`, wherever scores are exponential, so that it does not matter if they all underflow.
+// A picked expert's score. Those that will be renormalised are taken relative to the largest picked
+// logit, `top`, wherever scores are exponential, so that it does not matter if they all underflow.
 FN float share_of_slot(CONSTANT RouterArgs& args, Spread spread, float logit, float top) {
-    const bool relative = args.renormalize && (args.scoring == SCORING_SOFTMAX || in_exponential_tail(top));
+    const bool relative =
+        args.renormalize && (args.scoring == SCORING_SOFTMAX || in_exponential_tail(top));
     const float rate = args.scoring == SCORING_SQRT_SOFTPLUS ? 0.5f : 1.0f;
     return relative ? relative_weight(logit, top, rate) : score(args, spread, logit);
 }
@@ -107,7 +117,8 @@ FN Leaders leaders_of_lane(SHARED u32* keys, u32 count, u32 lane) {
     return own;
 }
 
-// Takes the warp's best key, the lowest index on a tie. `own.best` is each lane's best, and stays so.
+// Takes the warp's best key, the lowest index on a tie. `own.best` is each lane's best, and stays
+// so.
 FN u32 take_best(SHARED u32* keys, u32 count, u32 lane, PRIVATE Leaders& own) {
     const u32 key = warp_max_u32(own.best.key);
     const u32 index = ~warp_max_u32(own.best.key == key ? ~own.best.index : 0u);
@@ -135,7 +146,9 @@ FN void keep_groups(CONSTANT RouterArgs& args, Spread spread, SHARED u32* keys, 
         group_keys[group] = group_key(args, spread, first, second);
     }
     Leaders own = leaders_of_lane(group_keys, args.groups, lane);
-    NO_UNROLL for (u32 kept = 0; kept < args.keep; kept++) take_best(group_keys, args.groups, lane, own);
+    NO_UNROLL for (u32 kept = 0; kept < args.keep; kept++) {
+        take_best(group_keys, args.groups, lane, own);
+    }
     warp_barrier();
     for (u32 expert = lane; expert < args.experts; expert += WARP) {
         if (group_keys[expert / size] != 0) keys[expert] = 0;
@@ -143,7 +156,8 @@ FN void keep_groups(CONSTANT RouterArgs& args, Spread spread, SHARED u32* keys, 
 }
 
 // Turns the picked logits in `picked` into weights.
-FN void weigh_slots(CONSTANT RouterArgs& args, Spread spread, SHARED u32* picked, u32 lane, u32 top_key, DEVICE float* weights) {
+FN void weigh_slots(CONSTANT RouterArgs& args, Spread spread, SHARED u32* picked, u32 lane,
+                    u32 top_key, DEVICE float* weights) {
     Sum sum = {0.0f, 0.0f};
     NO_UNROLL for (u32 slot = lane; slot < args.k; slot += WARP) {
         const float share = share_of_slot(args, spread, from_key(picked[slot]), from_key(top_key));
@@ -157,7 +171,8 @@ FN void weigh_slots(CONSTANT RouterArgs& args, Spread spread, SHARED u32* picked
 }
 
 // Keys the logits that come in whole 16-byte loads, and returns how many those are.
-FN u32 key_vectors(CONSTANT RouterArgs& args, const DEVICE u8* logits, u64 start, SHARED u32* keys, u32 lane) {
+FN u32 key_vectors(CONSTANT RouterArgs& args, const DEVICE u8* logits, u64 start, SHARED u32* keys,
+                   u32 lane) {
     if (args.vector == 0) return 0;
     const u32 count = args.experts & ~(args.vector - 1), dtype = args.logits.dtype;
     for (u32 first = lane * args.vector; first < count; first += WARP * args.vector) {
@@ -170,7 +185,8 @@ FN u32 key_vectors(CONSTANT RouterArgs& args, const DEVICE u8* logits, u64 start
             }
             UNROLL for (u32 side = 0; side < 2; side++) {
                 const u16 bits = (u16)(words[i] >> 16 * side);
-                keys[first + 2 * i + side] = to_key(dtype == DTYPE_F16 ? f16_to_float(bits) : bf16_to_float(bits));
+                keys[first + 2 * i + side] =
+                    to_key(dtype == DTYPE_F16 ? f16_to_float(bits) : bf16_to_float(bits));
             }
         }
     }
@@ -178,8 +194,9 @@ FN u32 key_vectors(CONSTANT RouterArgs& args, const DEVICE u8* logits, u64 start
     return count;
 }
 
-FN void route_token(CONSTANT RouterArgs& args, u64 token, u32 lane, SHARED u32* keys, const DEVICE u8* logits,
-                    const DEVICE u8* bias, DEVICE float* weights, DEVICE u32* ids) {
+FN void route_token(CONSTANT RouterArgs& args, u64 token, u32 lane, SHARED u32* keys,
+                    const DEVICE u8* logits, const DEVICE u8* bias, DEVICE float* weights,
+                    DEVICE u32* ids) {
     const u64 start = row_start(args.logits, token);
     const u32 keyed = key_vectors(args, logits, start, keys, lane);
     u32 top_key = 0;
@@ -189,7 +206,9 @@ FN void route_token(CONSTANT RouterArgs& args, u64 token, u32 lane, SHARED u32* 
     }
     Spread spread = {from_key(warp_max_u32(top_key)), 1.0f};
     if (spread.top == -infinity()) {
-        NO_UNROLL for (u32 slot = lane; slot < args.k; slot += WARP) weights[slot] = 0.0f, ids[slot] = slot;
+        NO_UNROLL for (u32 slot = lane; slot < args.k; slot += WARP) {
+            weights[slot] = 0.0f, ids[slot] = slot;
+        }
         return;
     }
 
@@ -200,7 +219,8 @@ FN void route_token(CONSTANT RouterArgs& args, u64 token, u32 lane, SHARED u32* 
         }
         spread.sum = warp_sum(sum.value);
     }
-    for (u32 expert = lane; args.bias.dtype != DTYPE_NONE && expert < args.experts; expert += WARP) {
+    for (u32 expert = lane; args.bias.dtype != DTYPE_NONE && expert < args.experts;
+         expert += WARP) {
         keys[expert] = biased_key(args, spread, bias, keys[expert], expert);
     }
     if (args.groups > 0) keep_groups(args, spread, keys, lane);
@@ -227,8 +247,10 @@ FN void route_token(CONSTANT RouterArgs& args, u64 token, u32 lane, SHARED u32* 
 KERNEL(router, 128, 8, RouterArgs, ROUTER_BUFFERS) {
     const Thread t = THIS_THREAD;
     SHARED u32* keys = (SHARED u32*)t.shared + t.warp * (args.experts + args.groups + args.k);
-    for (u64 token = (u64)t.block_x * t.warps + t.warp; token < args.tokens; token += args.at_once) {
-        route_token(args, token, t.lane, keys, logits, bias, weights + token * args.k, ids + token * args.k);
+    for (u64 token = (u64)t.block_x * t.warps + t.warp; token < args.tokens;
+         token += args.at_once) {
+        route_token(args, token, t.lane, keys, logits, bias, weights + token * args.k,
+                    ids + token * args.k);
         warp_barrier();
     }
 }

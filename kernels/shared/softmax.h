@@ -1,13 +1,17 @@
 // The softmax kernels. Several threads share a row, and take its vectors in turn.
 //
 // `softmax_warp` and `softmax_block` hold a row in registers, and `softmax_cluster` in those of
-// several blocks. `softmax_sweep` passes over a longer one twice, the second time from shared memory
-// as far as that reaches. `softmax_partial` and `softmax_finish` are those two passes as launches of
-// their own, with several blocks to a row.
+// several blocks. `softmax_sweep` passes over a longer one twice, the second time from shared
+// memory as far as that reaches. `softmax_partial` and `softmax_finish` are those two passes as
+// launches of their own, with several blocks to a row.
 
-// Vectors that a thread has in registers at once: where a warp holds a row, where a block does, and in a sweep.
-// More would spill.
-enum : u32 { WARP_HELD = 4, BLOCK_HELD = sizeof(Element) == 4 ? 8 : 4, SWEPT = sizeof(Element) == 2 ? 3 : 4 };
+// Vectors that a thread has in registers at once: where a warp holds a row, where a block does, and
+// in a sweep. More would spill.
+enum : u32 {
+    WARP_HELD = 4,
+    BLOCK_HELD = sizeof(Element) == 4 ? 8 : 4,
+    SWEPT = sizeof(Element) == 2 ? 3 : 4
+};
 
 struct RowThreads {
     u64 row;
@@ -46,11 +50,14 @@ struct alignas(2 * sizeof(Real)) MaxAndSum {
 
 // The maximum and the sum of a row and its sink, from `count` partial ones that the row's lanes in
 // one warp share out.
-template <class Partials> FN MaxAndSum join_partials(Partials partials, u32 count, u32 lane, u32 lanes, Real sink) {
+template <class Partials>
+FN MaxAndSum join_partials(Partials partials, u32 count, u32 lane, u32 lanes, Real sink) {
     MaxAndSum all = {sink, 0};
     NO_UNROLL for (u32 i = lane; i < count; i += WARP) all.top = real_max(all.top, partials[i].top);
     all.top = across_lanes<true>(all.top, lanes);
-    NO_UNROLL for (u32 i = lane; i < count; i += WARP) all.sum += partials[i].sum * weight(partials[i].top, all.top);
+    NO_UNROLL for (u32 i = lane; i < count; i += WARP) {
+        all.sum += partials[i].sum * weight(partials[i].top, all.top);
+    }
     all.sum = across_lanes<false>(all.sum, lanes) + weight(sink, all.top);
     return all;
 }
@@ -59,7 +66,9 @@ enum : u32 { IN_WARP, IN_BLOCK, IN_CLUSTER };
 
 // The row's, from that of each warp's members. They meet at the start of shared memory, once
 // in a kernel.
-template <u32 REACH> FN MaxAndSum join_warps(CONSTANT SoftmaxArgs& args, Thread t, RowThreads threads, MaxAndSum own, Real sink) {
+template <u32 REACH>
+FN MaxAndSum join_warps(CONSTANT SoftmaxArgs& args, Thread t, RowThreads threads, MaxAndSum own,
+                        Real sink) {
     if (REACH == IN_WARP) {
         own.sum += weight(sink, own.top);
         return own;
@@ -68,7 +77,9 @@ template <u32 REACH> FN MaxAndSum join_warps(CONSTANT SoftmaxArgs& args, Thread 
 #if HAS_CLUSTERS
     if (REACH == IN_CLUSTER) {
         cluster_entered();
-        if (t.lane < args.parts) store_in_block(t.lane, partials + t.block_y * t.warps + t.warp, own.top, own.sum);
+        if (t.lane < args.parts) {
+            store_in_block(t.lane, partials + t.block_y * t.warps + t.warp, own.top, own.sum);
+        }
         cluster_barrier();
         return join_partials(partials, args.parts * t.warps, t.lane, WARP, sink);
     }
@@ -76,13 +87,16 @@ template <u32 REACH> FN MaxAndSum join_warps(CONSTANT SoftmaxArgs& args, Thread 
     if (threads.lanes == 1) partials[t.index] = own;
     else if (t.lane == 0) partials[t.warp] = own;
     block_barrier();
-    return join_partials(partials, threads.lanes == 1 ? t.threads : t.warps, t.lane, threads.lanes, sink);
+    return join_partials(partials, threads.lanes == 1 ? t.threads : t.warps, t.lane, threads.lanes,
+                         sink);
 }
 
 // The same from each thread's own.
-FN MaxAndSum join_threads(CONSTANT SoftmaxArgs& args, Thread t, RowThreads threads, MaxAndSum own, Real sink) {
+FN MaxAndSum join_threads(CONSTANT SoftmaxArgs& args, Thread t, RowThreads threads, MaxAndSum own,
+                          Real sink) {
     const Real top = across_lanes<true>(own.top, threads.lanes);
-    const MaxAndSum warp = {top, across_lanes<false>(own.sum * weight(own.top, top), threads.lanes)};
+    const MaxAndSum warp = {top,
+                            across_lanes<false>(own.sum * weight(own.top, top), threads.lanes)};
     return join_warps<IN_BLOCK>(args, t, threads, warp, sink);
 }
 
@@ -91,21 +105,25 @@ FN MaxAndSum join_threads(CONSTANT SoftmaxArgs& args, Thread t, RowThreads threa
 // A `BARE` softmax has no option but the logarithm, the policy and a positive scale, and rows of
 // whole, aligned vectors. It sums in the same order, in fewer registers.
 template <u32 REACH, u32 HELD, bool BARE>
-FN void softmax_held(CONSTANT SoftmaxArgs& args, Thread t, const DEVICE u8* xs, const DEVICE u8* mask,
-                     const DEVICE u8* slopes, const DEVICE u8* sinks, DEVICE u8* out) {
+FN void softmax_held(CONSTANT SoftmaxArgs& args, Thread t, const DEVICE u8* xs,
+                     const DEVICE u8* mask, const DEVICE u8* slopes, const DEVICE u8* sinks,
+                     DEVICE u8* out) {
 #if HAS_CLUSTERS
     if (REACH == IN_CLUSTER) enter_cluster();
 #endif
     const RowThreads threads = find_row_threads(args, t);
     Row row = {(const DEVICE Element*)xs + row_start(args.xs, threads.row)};
     if (!BARE) row = open_row(args, threads.row, xs, mask, slopes);
-    const u32 part = t.block_y * (u32)args.part_len, start = part + threads.member * VECTOR, stride = args.row_threads * VECTOR;
+    const u32 part = t.block_y * (u32)args.part_len, start = part + threads.member * VECTOR,
+              stride = args.row_threads * VECTOR;
     const u32 end = threads.live ? lesser(part + (u32)args.part_len, (u32)args.len) : 0;
 
     uint4 vectors[HELD];
     UNROLL for (u32 v = 0; v < HELD; v++) {
         const u32 first = start + v * stride;
-        vectors[v] = first >= end ? make_uint4(0, 0, 0, 0) : BARE ? load16((const DEVICE u8*)(row.xs + first)) : read_vector(args, row, first);
+        vectors[v] = first >= end ? make_uint4(0, 0, 0, 0)
+                     : BARE       ? load16((const DEVICE u8*)(row.xs + first))
+                                  : read_vector(args, row, first);
     }
     Real values[HELD][VECTOR];
     MaxAndSum own = {BARE ? (Real)-infinity() : sink_of(args, sinks, threads.row), 0};
@@ -129,12 +147,15 @@ FN void softmax_held(CONSTANT SoftmaxArgs& args, Thread t, const DEVICE u8* xs, 
     own.sum = across_lanes<false>(own.sum, threads.lanes);
     const MaxAndSum all = join_warps<REACH>(args, t, threads, own, sink);
     const Real last = normaliser(args, all.top, all.sum);
-    const Real shift = is_log ? all.top : 0, factor = is_log ? 1 : last * weight(own.top, all.top), term = is_log ? last : 0;
+    const Real shift = is_log ? all.top : 0, factor = is_log ? 1 : last * weight(own.top, all.top),
+               term = is_log ? last : 0;
 
     DEVICE Element* results = (DEVICE Element*)out + row_start(args.out, threads.row);
     UNROLL for (u32 v = 0; v < HELD; v++) {
         if (start + v * stride >= end) continue;
-        UNROLL for (u32 i = 0; i < VECTOR; i++) values[v][i] = (values[v][i] - shift) * factor + term;
+        UNROLL for (u32 i = 0; i < VECTOR; i++) {
+            values[v][i] = (values[v][i] - shift) * factor + term;
+        }
         if (BARE) store16((DEVICE u8*)(results + start + v * stride), pack(values[v]));
         else write_vector(args, results, start + v * stride, values[v]);
     }
@@ -148,11 +169,15 @@ struct Sweep {
 };
 
 FN Sweep open_sweep(CONSTANT SoftmaxArgs& args, Thread t, RowThreads threads) {
-    const u64 part = t.block_y * args.part_len, end = threads.live ? lesser(part + args.part_len, args.len) : 0;
+    const u64 part = t.block_y * args.part_len,
+              end = threads.live ? lesser(part + args.part_len, args.len) : 0;
     // The stash follows the partial sums. Rows that lie side by side are interleaved in it.
     const bool columns = threads.lanes == 1;
-    SHARED uint4* stash = (SHARED uint4*)((SHARED MaxAndSum*)t.shared + (columns ? t.threads : (u32)WARP)) + (columns ? t.lane : 0);
-    const Sweep sweep = {part + threads.member * VECTOR, end, args.row_threads * VECTOR, stash, columns ? (u32)WARP : 1u};
+    SHARED uint4* stash =
+        (SHARED uint4*)((SHARED MaxAndSum*)t.shared + (columns ? t.threads : (u32)WARP)) +
+        (columns ? t.lane : 0);
+    const Sweep sweep = {part + threads.member * VECTOR, end, args.row_threads * VECTOR, stash,
+                         columns ? (u32)WARP : 1u};
     return sweep;
 }
 
@@ -167,7 +192,9 @@ FN MaxAndSum weigh_sweep(CONSTANT SoftmaxArgs& args, Row row, Sweep sweep) {
         UNROLL for (u32 v = 0; v < SWEPT; v++) {
             const u64 first = step + v * sweep.stride;
             if (first >= sweep.end) continue;
-            if (first / VECTOR < args.stashed) sweep.stash[u32(first / VECTOR) * sweep.apart] = vectors[v];
+            if (first / VECTOR < args.stashed) {
+                sweep.stash[u32(first / VECTOR) * sweep.apart] = vectors[v];
+            }
             Real logits[VECTOR], top = total.top, sum = 0;
             to_logits<false>(args, row, first, vectors[v], logits);
             UNROLL for (u32 i = 0; i < VECTOR; i++) top = real_max(top, logits[i]);
@@ -179,15 +206,17 @@ FN MaxAndSum weigh_sweep(CONSTANT SoftmaxArgs& args, Row row, Sweep sweep) {
     return total;
 }
 
-FN void write_sweep(CONSTANT SoftmaxArgs& args, Row row, Sweep sweep, MaxAndSum total, DEVICE Element* results) {
+FN void write_sweep(CONSTANT SoftmaxArgs& args, Row row, Sweep sweep, MaxAndSum total,
+                    DEVICE Element* results) {
     const Real last = normaliser(args, total.top, total.sum);
     for (u64 step = sweep.start; step < sweep.end; step += SWEPT * sweep.stride) {
         uint4 vectors[SWEPT];
         UNROLL for (u32 v = 0; v < SWEPT; v++) {
             const u64 first = step + v * sweep.stride;
             if (first >= sweep.end) vectors[v] = make_uint4(0, 0, 0, 0);
-            else if (first / VECTOR < args.stashed) vectors[v] = sweep.stash[u32(first / VECTOR) * sweep.apart];
-            else vectors[v] = read_vector(args, row, first);
+            else if (first / VECTOR < args.stashed) {
+                vectors[v] = sweep.stash[u32(first / VECTOR) * sweep.apart];
+            } else vectors[v] = read_vector(args, row, first);
         }
         UNROLL for (u32 v = 0; v < SWEPT; v++) {
             const u64 first = step + v * sweep.stride;
@@ -195,24 +224,27 @@ FN void write_sweep(CONSTANT SoftmaxArgs& args, Row row, Sweep sweep, MaxAndSum 
             Real values[VECTOR];
             to_logits<false>(args, row, first, vectors[v], values);
             UNROLL for (u32 i = 0; i < VECTOR; i++) {
-                values[i] = args.flags & FLAG_LOG ? values[i] - total.top + last : weight(values[i], total.top) * last;
+                values[i] = args.flags & FLAG_LOG ? values[i] - total.top + last
+                                                  : weight(values[i], total.top) * last;
             }
             write_vector(args, results, first, values);
         }
     }
 }
 
-// Metal lets no parameter share a buffer that another writes, so a call in place reads through `out`.
-// A thread writes only entries that it alone reads.
-FN const DEVICE u8* input_of(CONSTANT SoftmaxArgs& args, const DEVICE u8* xs, const DEVICE u8* out) {
+// Metal lets no parameter share a buffer that another writes, so a call in place reads through
+// `out`. A thread writes only entries that it alone reads.
+FN const DEVICE u8* input_of(CONSTANT SoftmaxArgs& args, const DEVICE u8* xs,
+                             const DEVICE u8* out) {
     return args.flags & FLAG_IN_PLACE ? out : xs;
 }
 
 #define SOFTMAX_INPUTS IN(1, u8, xs), IN(2, u8, mask), IN(3, u8, slopes), IN(4, u8, sinks)
 
-#define HELD_KERNEL(name, threads, blocks, REACH, HELD, BARE)                                                  \
-    KERNEL(name, threads, blocks, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, u8, out)) {                              \
-        softmax_held<REACH, HELD, BARE>(args, THIS_THREAD, input_of(args, xs, out), mask, slopes, sinks, out); \
+#define HELD_KERNEL(name, threads, blocks, REACH, HELD, BARE)                                     \
+    KERNEL(name, threads, blocks, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, u8, out)) {                 \
+        softmax_held<REACH, HELD, BARE>(args, THIS_THREAD, input_of(args, xs, out), mask, slopes, \
+                                        sinks, out);                                              \
     }
 
 HELD_KERNEL(softmax_warp, 128, sizeof(Real) == 4 ? 6 : 4, IN_WARP, WARP_HELD, false)
@@ -242,7 +274,8 @@ KERNEL(softmax_sweep, MOST_THREADS, 1, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, u8, o
 KERNEL(softmax_partial, MOST_THREADS, 1, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, Real, partials)) {
     const Thread t = THIS_THREAD;
     const RowThreads threads = find_row_threads(args, t);
-    const MaxAndSum own = weigh_sweep(args, open_row(args, threads.row, xs, mask, slopes), open_sweep(args, t, threads));
+    const MaxAndSum own = weigh_sweep(args, open_row(args, threads.row, xs, mask, slopes),
+                                      open_sweep(args, t, threads));
     const MaxAndSum total = join_threads(args, t, threads, own, -infinity());
     if (threads.live && threads.member == 0) {
         DEVICE Real* part = partials + (threads.row * args.parts + t.block_y) * 2;
@@ -250,14 +283,20 @@ KERNEL(softmax_partial, MOST_THREADS, 1, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, Rea
     }
 }
 
-KERNEL(softmax_finish, MOST_THREADS, 1, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, u8, out), IN(6, Real, partials)) {
+KERNEL(softmax_finish, MOST_THREADS, 1, SoftmaxArgs, SOFTMAX_INPUTS, OUT(5, u8, out),
+       IN(6, Real, partials)) {
     const Thread t = THIS_THREAD;
     const RowThreads threads = find_row_threads(args, t);
     const DEVICE Real* parts = partials + threads.row * args.parts * 2;
     MaxAndSum own = {-infinity(), 0};
-    for (u32 part = threads.member; part < args.parts; part += args.row_threads) own.top = real_max(own.top, parts[2 * part]);
-    for (u32 part = threads.member; part < args.parts; part += args.row_threads) own.sum += parts[2 * part + 1] * weight(parts[2 * part], own.top);
+    for (u32 part = threads.member; part < args.parts; part += args.row_threads) {
+        own.top = real_max(own.top, parts[2 * part]);
+    }
+    for (u32 part = threads.member; part < args.parts; part += args.row_threads) {
+        own.sum += parts[2 * part + 1] * weight(parts[2 * part], own.top);
+    }
     const MaxAndSum total = join_threads(args, t, threads, own, sink_of(args, sinks, threads.row));
-    write_sweep(args, open_row(args, threads.row, input_of(args, xs, out), mask, slopes), open_sweep(args, t, threads), total,
+    write_sweep(args, open_row(args, threads.row, input_of(args, xs, out), mask, slopes),
+                open_sweep(args, t, threads), total,
                 (DEVICE Element*)out + row_start(args.out, threads.row));
 }

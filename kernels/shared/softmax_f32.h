@@ -12,7 +12,9 @@ FN Real real_product(Real a, Real b) { return mul_rounded(a, b); }
 
 // The host passes an option in this type's own bits.
 FN Real real_from_bits(u64 bits) { return bits_to_float((u32)bits); }
-FN Real load_real(const DEVICE u8* buffer, u32 dtype, u64 index) { return load_float(buffer, dtype, index); }
+FN Real load_real(const DEVICE u8* buffer, u32 dtype, u64 index) {
+    return load_float(buffer, dtype, index);
+}
 
 #if VARIANT_f32
 typedef u32 Element;
@@ -38,10 +40,13 @@ FN void put(PRIVATE u32* words, u32 i, Element bits) {
 
 FN uint4 pack(const PRIVATE Real* values) {
 #if VARIANT_f32
-    return make_uint4(to_element(values[0]), to_element(values[1]), to_element(values[2]), to_element(values[3]));
+    return make_uint4(to_element(values[0]), to_element(values[1]), to_element(values[2]),
+                      to_element(values[3]));
 #else
     u32 words[4];
-    UNROLL for (u32 i = 0; i < 4; i++) words[i] = JOIN(pack_, VARIANT)(values[2 * i], values[2 * i + 1]);
+    UNROLL for (u32 i = 0; i < 4; i++) {
+        words[i] = JOIN(pack_, VARIANT)(values[2 * i], values[2 * i + 1]);
+    }
     return make_uint4(words[0], words[1], words[2], words[3]);
 #endif
 }

@@ -39,11 +39,13 @@ template <int N> FN void multiply_dense(Thread t, u32 steps, Rings& rings, Sums&
 // The weights of bytes `byte` and `byte + 1` of `codes`, as BF16. A code becomes a float by being
 // placed in the mantissa of a power of two.
 FN u32 weights_of(u32 codes, u32 byte, float scale, float offset) {
-    static_assert(!has_signed_codes(FORMAT) || !has_offsets(FORMAT), "signed codes get no offset here");
+    static_assert(!has_signed_codes(FORMAT) || !has_offsets(FORMAT),
+                  "signed codes get no offset here");
     float values[2];
     UNROLL for (u32 i = 0; i < 2; i++) {
         if (has_signed_codes(FORMAT)) {
-            const u32 raised = __byte_perm(codes ^ 0x80808080u, 0x47000000u, 0x7404u + 0x10u * (byte + i));
+            const u32 raised =
+                __byte_perm(codes ^ 0x80808080u, 0x47000000u, 0x7404u + 0x10u * (byte + i));
             values[i] = (bits_to_float(raised) - 32896.0f) * scale;
         } else {
             const u32 raised = __byte_perm(codes, 0x43000000u, 0x7044u + 0x100u * (byte + i));
@@ -54,18 +56,22 @@ FN u32 weights_of(u32 codes, u32 byte, float scale, float offset) {
 }
 
 // Run `index` of two rows of a staged panel, as the operands for its two halves.
-FN void decode_operands(u32 (&operands)[2][4], u32 block_bytes, const u8* panel, u32 index, u32 row, u32 lane) {
+FN void decode_operands(u32 (&operands)[2][4], u32 block_bytes, const u8* panel, u32 index, u32 row,
+                        u32 lane) {
     UNROLL for (u32 far = 0; far < 2; far++) {
-        const Run<2, 1> run = decode<2, 1>(FORMAT, block_bytes, panel, index, row, lane / 2 % 2 + 2 * far);
+        const Run<2, 1> run =
+            decode<2, 1>(FORMAT, block_bytes, panel, index, row, lane / 2 % 2 + 2 * far);
         UNROLL for (u32 i = 0; i < 4; i++) {
             const u32 h = i / 2, r = i % 2;
-            operands[h][2 * far + r] = weights_of(run.codes[h][0][r], 2 * (lane % 2), run.scale[h][r], run.offset[h][r]);
+            operands[h][2 * far + r] =
+                weights_of(run.codes[h][0][r], 2 * (lane % 2), run.scale[h][r], run.offset[h][r]);
         }
     }
 }
 
 // One side's run is decoded into registers while the other side's is multiplied.
-template <int N> FN void multiply_quantised(const TileArgs& args, Thread t, u32 steps, Rings& rings, Sums& sums) {
+template <int N>
+FN void multiply_quantised(const TileArgs& args, Thread t, u32 steps, Rings& rings, Sums& sums) {
     const bool fused = args.pass.gating == GATE_FUSED;
     u32 operands[2][2][4];
     Signal* last_inputs = nullptr;
@@ -74,17 +80,21 @@ template <int N> FN void multiply_quantised(const TileArgs& args, Thread t, u32 
         const u8* stage = rings.weights.await_full();
         u64 inputs = 0;
         UNROLL for (u32 turn = 0; turn < 2 * WEIGHT_STEP / RUN_LEN; turn++) {
-            const u32 index = turn / 2, side = turn % 2, row = first_row(fused, t.warp, side, t.lane / 4);
+            const u32 index = turn / 2, side = turn % 2,
+                      row = first_row(fused, t.warp, side, t.lane / 4);
             const u32 panel = fused ? 2 * t.warp + side : row / PANEL_ROWS;
-            decode_operands(operands[side], args.pass.parts[0].block_bytes, stage + panel * (rings.weights.slot_bytes / 16),
-                            index, row % PANEL_ROWS, t.lane);
+            decode_operands(operands[side], args.pass.parts[0].block_bytes,
+                            stage + panel * (rings.weights.slot_bytes / 16), index,
+                            row % PANEL_ROWS, t.lane);
             UNROLL for (u32 i = 0; i < 8; i++) pin(operands[side][i / 4][i % 4]);
             if (turn % 4 == 0) {
                 inputs = describe(rings.inputs.await_full());
                 publish_to_products();
             }
             open_products();
-            UNROLL for (u32 h = 0; h < 2; h++) Wgmma<N>::bf16(sums[side], operands[side][h], inputs + 4 * (index % 2) + 2 * h);
+            UNROLL for (u32 h = 0; h < 2; h++) {
+                Wgmma<N>::bf16(sums[side], operands[side][h], inputs + 4 * (index % 2) + 2 * h);
+            }
             commit_products();
             await_products<1>();
             if (turn % 4 == 0) {

@@ -36,7 +36,8 @@ struct Job {
     TilePair pairs[JOB_HEIGHT];
 };
 
-// One thread's place in a ring. A slot has a signal for when it is full, and one for when it is free.
+// One thread's place in a ring. A slot has a signal for when it is full, and one for when it is
+// free.
 struct Ring {
     Signal* signals;
     u8* slots;
@@ -52,7 +53,9 @@ struct Ring {
     }
 
     FN void init(u32 writers, u32 readers) const {
-        for (u32 i = 0; i < len; i++) init_signal(signals + 2 * i, writers), init_signal(signals + 2 * i + 1, readers);
+        for (u32 i = 0; i < len; i++) {
+            init_signal(signals + 2 * i, writers), init_signal(signals + 2 * i + 1, readers);
+        }
     }
 };
 
@@ -72,9 +75,10 @@ FN Rings open_rings(const WgmmaArgs& args, Thread t) {
     u8* weights = inputs + args.input_stages * INPUT_STAGE_BYTES;
     u8* jobs = weights + args.weight_stages * args.weight_stage_bytes;
     Signal* signals = (Signal*)(jobs + JOB_SLOTS * sizeof(Job));
-    const Rings rings = {{signals, jobs, sizeof(Job), JOB_SLOTS, 0, 0},
-                         {signals + 2 * MOST_STAGES, inputs, INPUT_STAGE_BYTES, args.input_stages, 0, 0},
-                         {signals + 4 * MOST_STAGES, weights, args.weight_stage_bytes, args.weight_stages, 0, 0}};
+    const Rings rings = {
+        {signals, jobs, sizeof(Job), JOB_SLOTS, 0, 0},
+        {signals + 2 * MOST_STAGES, inputs, INPUT_STAGE_BYTES, args.input_stages, 0, 0},
+        {signals + 4 * MOST_STAGES, weights, args.weight_stage_bytes, args.weight_stages, 0, 0}};
     if (t.index == 0) {
         rings.jobs.init(WARP, t.warps - 1);
         rings.inputs.init(INPUT_THREADS, MULTIPLYING_WARPS);
@@ -96,10 +100,13 @@ template <class Work> FN void for_each_job(Ring jobs, u32 lane, Work work) {
 
 // Stages of weights that a job takes: none if its ids are out of range.
 FN u32 count_steps(const TileArgs& args, const Job& job) {
-    return job.expert < args.route.experts ? (args.pass.parts[0].k + WEIGHT_STEP - 1) / WEIGHT_STEP : 0;
+    return job.expert < args.route.experts ? (args.pass.parts[0].k + WEIGHT_STEP - 1) / WEIGHT_STEP
+                                           : 0;
 }
 
 // A multiplying warp runs two instructions, `side` 0 and 1, and lanes 4g to 4g + 3 get rows g and
 // g + 8 of each. Those stand for the job's row `first_row` and the next, so that a lane's results
 // are adjacent. In a fused pass the sides are gate and up.
-FN u32 first_row(bool fused, u32 warp, u32 side, u32 g) { return fused ? 16 * warp + 2 * g : 32 * warp + 4 * g + 2 * side; }
+FN u32 first_row(bool fused, u32 warp, u32 side, u32 g) {
+    return fused ? 16 * warp + 2 * g : 32 * warp + 4 * g + 2 * side;
+}

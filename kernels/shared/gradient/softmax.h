@@ -33,15 +33,20 @@ struct Entry {
 FN Entry read_entry(CONSTANT SoftmaxGradientArgs& args, Row row, u64 index) {
     const Real excluded = -infinity(), cap = real_from_bits(args.softcap);
     const i64 lag = row.position - (i64)index;
-    Entry entry = {false, load_real(row.ys, args.ys.dtype, row.ys_start + index * args.ys.step),
-                   load_real(row.grads, args.grads.dtype, row.grads_start + index * args.grads.step),
-                   (Real)(lag < 0 ? -lag : lag), 0, 1};
+    Entry entry = {
+        false,
+        load_real(row.ys, args.ys.dtype, row.ys_start + index * args.ys.step),
+        load_real(row.grads, args.grads.dtype, row.grads_start + index * args.grads.step),
+        (Real)(lag < 0 ? -lag : lag),
+        0,
+        1};
     entry.is_constant = entry.y == (args.is_log ? excluded : 0);
     if (!args.needs_logits && entry.y == entry.y) return entry;
 
     const Real x = load_real(row.xs, args.xs.dtype, row.xs_start + index * args.xs.step);
     const bool masked = args.mask.dtype != DTYPE_NONE;
-    const Real mask = masked ? load_real(row.mask, args.mask.dtype, row.mask_start + index * args.mask.step) : 0;
+    const Real mask =
+        masked ? load_real(row.mask, args.mask.dtype, row.mask_start + index * args.mask.step) : 0;
     entry.is_constant = entry.is_constant || x == excluded || mask == excluded;
     entry.logit = real_product(x, real_from_bits(args.scale));
     if (cap > 0) {
@@ -72,21 +77,30 @@ FN void store_real(DEVICE u8* out, u32 dtype, u64 index, Real value) {
 }
 
 FN Real of_head(CONSTANT DeviceRows& values, const DEVICE u8* buffer, u64 head, Real otherwise) {
-    return values.dtype == DTYPE_NONE ? otherwise : load_real(buffer, values.dtype, values.offset + head * values.step);
+    return values.dtype == DTYPE_NONE
+               ? otherwise
+               : load_real(buffer, values.dtype, values.offset + head * values.step);
 }
 
-KERNEL(softmax_gradient, 512, 1, SoftmaxGradientArgs, IN(1, u8, xs), IN(2, u8, mask), IN(3, u8, slopes), IN(4, u8, sinks),
-       IN(5, u8, ys), IN(6, u8, grads), OUT(7, u8, out)) {
+KERNEL(softmax_gradient, 512, 1, SoftmaxGradientArgs, IN(1, u8, xs), IN(2, u8, mask),
+       IN(3, u8, slopes), IN(4, u8, sinks), IN(5, u8, ys), IN(6, u8, grads), OUT(7, u8, out)) {
     const Thread t = THIS_THREAD;
     const u32 member = t.index % args.row_threads;
     const u64 mine = u64(t.block_x) * (t.threads / args.row_threads) + t.index / args.row_threads;
     // Threads past the last row only keep the shuffles company.
     const u64 index = lesser(mine, args.rows - 1), len = mine < args.rows ? args.len : 0;
-    const u64 outer = divide(index, args.queries), head = outer - divide(outer, args.heads) * args.heads;
-    const Row row = {xs, mask, ys, grads,
-                     row_start(args.xs, index), row_start(args.mask, index),
-                     row_start(args.ys, index), row_start(args.grads, index),
-                     (i64)(args.len + (index - outer * args.queries) - args.queries), of_head(args.slopes, slopes, head, 0)};
+    const u64 outer = divide(index, args.queries),
+              head = outer - divide(outer, args.heads) * args.heads;
+    const Row row = {xs,
+                     mask,
+                     ys,
+                     grads,
+                     row_start(args.xs, index),
+                     row_start(args.mask, index),
+                     row_start(args.ys, index),
+                     row_start(args.grads, index),
+                     (i64)(args.len + (index - outer * args.queries) - args.queries),
+                     of_head(args.slopes, slopes, head, 0)};
     const Real sink = of_head(args.sinks, sinks, head, -infinity());
     u64 limit = lesser(len, args.valid_len);
     if (args.is_causal) limit = lesser(limit, (u64)greater(row.position + 1, (i64)0));
@@ -106,7 +120,9 @@ KERNEL(softmax_gradient, 512, 1, SoftmaxGradientArgs, IN(1, u8, xs), IN(2, u8, m
         // The sink has no output of its own, so its share comes from the odds against it.
         odds = row_sum(t, args.row_threads, odds);
         const bool is_constant = is_saturated || total == 0 || sink == -infinity();
-        if (writes_row) store_real(out, args.out.dtype, index, is_constant ? 0 : -total / (1 + odds));
+        if (writes_row) {
+            store_real(out, args.out.dtype, index, is_constant ? 0 : -total / (1 + odds));
+        }
         return;
     }
 
@@ -116,12 +132,15 @@ KERNEL(softmax_gradient, 512, 1, SoftmaxGradientArgs, IN(1, u8, xs), IN(2, u8, m
         Real value = 0;
         if (i < limit && !is_saturated) {
             const Entry entry = read_entry(args, row, i);
-            value = args.is_log ? entry.grad - real_exp(entry.y) * total : entry.y * (entry.grad - total);
+            value = args.is_log ? entry.grad - real_exp(entry.y) * total
+                                : entry.y * (entry.grad - total);
             if (args.wanted == OF_INPUT) value *= entry.rate * real_from_bits(args.scale);
             if (entry.is_constant) value = 0;
             of_slope -= value * entry.distance;
         }
-        if (args.wanted != OF_SLOPES) store_real(out, args.out.dtype, out_start + i * args.out.step, value);
+        if (args.wanted != OF_SLOPES) {
+            store_real(out, args.out.dtype, out_start + i * args.out.step, value);
+        }
     }
     if (args.wanted != OF_SLOPES) return;
     of_slope = row_sum(t, args.row_threads, of_slope);

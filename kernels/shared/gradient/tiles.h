@@ -16,7 +16,9 @@ enum : u32 {
 };
 
 // Eight adjacent rows, by four adjacent columns in each half of the tile.
-struct Sums { Floats<4> at[8][2]; };
+struct Sums {
+    Floats<4> at[8][2];
+};
 
 // One thread's share of a step's operands.
 struct Fetched {
@@ -24,8 +26,12 @@ struct Fetched {
     Floats<8> right[2];
 };
 
-FN SHARED float* left_stage(Thread t, u32 step) { return (SHARED float*)t.shared + step % 2 * STAGE_FLOATS; }
-FN SHARED float* right_stage(Thread t, u32 step) { return left_stage(t, step) + TILE_DEPTH * LEFT_STRIDE; }
+FN SHARED float* left_stage(Thread t, u32 step) {
+    return (SHARED float*)t.shared + step % 2 * STAGE_FLOATS;
+}
+FN SHARED float* right_stage(Thread t, u32 step) {
+    return left_stage(t, step) + TILE_DEPTH * LEFT_STRIDE;
+}
 
 // The first four of `values` go to `to`, and the others `apart` floats later.
 FN void stage_eight(SHARED float* to, u32 apart, Floats<8> values) {
@@ -49,15 +55,16 @@ FN void multiply_stage(Thread t, u32 step, u32 rows, PRIVATE Sums& sums) {
         }
         UNROLL for (int i = 0; i < 64; i++) {
             const int row = i / 8, h = i / 4 % 2, column = i % 4;
-            sums.at[row][h].at[column] += bits_to_float(a[row / 4].at[row % 4]) * bits_to_float(b[h].at[column]);
+            sums.at[row][h].at[column] +=
+                bits_to_float(a[row / 4].at[row % 4]) * bits_to_float(b[h].at[column]);
         }
     }
 }
 
 // One of a thread's rows of sums, in a tile from column `first` on, to the row of `len` entries
 // that starts at element `start`.
-FN void store_sums(Thread t, DEVICE u8* out, u32 dtype, u64 start, u32 first, u32 len, const PRIVATE Floats<4>* sums,
-                   float scale) {
+FN void store_sums(Thread t, DEVICE u8* out, u32 dtype, u64 start, u32 first, u32 len,
+                   const PRIVATE Floats<4>* sums, float scale) {
     UNROLL for (int h = 0; h < 2; h++) {
         const u32 column = first + TILE_COLUMNS / 2 * h + 4 * (t.index % 16);
         Floats<4> values;
@@ -83,34 +90,39 @@ FN u32 weights_column(CONSTANT DeviceMatrices& m, Thread t) {
 }
 
 // Eight gradients of one pair, and eight weights of each of two rows. Zeros past the matrix.
-FN Fetched fetch_for_input(CONSTANT InputGradientArgs& args, Thread t, const DEVICE u8* grads, u64 start,
-                           MatrixData data, u32 expert, u32 first, u32 step) {
+FN Fetched fetch_for_input(CONSTANT InputGradientArgs& args, Thread t, const DEVICE u8* grads,
+                           u64 start, MatrixData data, u32 expert, u32 first, u32 step) {
     CONSTANT DeviceMatrices& m = args.weights;
-    const u32 top = step * TILE_DEPTH, row = top + 2 * (t.index / 16), column = first + weights_column(m, t);
+    const u32 top = step * TILE_DEPTH, row = top + 2 * (t.index / 16),
+              column = first + weights_column(m, t);
     Fetched next = {};
-    next.left = load_eight(grads, args.grads.rows.dtype, start, args.grads.rows.step, top + 8 * (t.index / TILE_ROWS), m.n);
+    next.left = load_eight(grads, args.grads.rows.dtype, start, args.grads.rows.step,
+                           top + 8 * (t.index / TILE_ROWS), m.n);
     if (row >= m.n || column >= m.k) return next;
     if (is_dense(m)) {
         const DenseBlock<2> block = load_dense<2>(m, data, expert, row, column);
         UNROLL for (int r = 0; r < 2; r++) next.right[r] = block.rows[r];
     } else {
         const Run<2, 1> run = decode<2, 1>(m.format, m.block_bytes, find_row(m, data, expert, row),
-                                               column / RUN_LEN, row % PANEL_ROWS, t.index % 4);
+                                           column / RUN_LEN, row % PANEL_ROWS, t.index % 4);
         UNROLL for (int i = 0; i < 16; i++) {
             const int r = i / 8, h = i / 4 % 2;
-            next.right[r].at[i % 8] = fma32(run.scale[h][r], code_value(run.codes[h][0][r], i % 4), run.offset[h][r]);
+            next.right[r].at[i % 8] =
+                fma32(run.scale[h][r], code_value(run.codes[h][0][r], i % 4), run.offset[h][r]);
         }
     }
     return next;
 }
 
-KERNEL(input_gradient, 128, 3, InputGradientArgs, IN(1, u32, groups), IN(2, u8, grads), MATRIX_BUFFERS(3, 4, 5, matrix),
-       OUT(6, u8, out)) {
+KERNEL(input_gradient, 128, 3, InputGradientArgs, IN(1, u32, groups), IN(2, u8, grads),
+       MATRIX_BUFFERS(3, 4, 5, matrix), OUT(6, u8, out)) {
     const Thread t = THIS_THREAD;
     CONSTANT DeviceMatrices& m = args.weights;
     const bool grouped = args.route.ids.dtype != DTYPE_NONE;
-    const u32 tile = t.block_x / args.column_blocks, first = t.block_x % args.column_blocks * TILE_COLUMNS;
-    Words<4> entry = {{0, tile * TILE_ROWS, lesser(args.pairs - tile * TILE_ROWS, u32(TILE_ROWS)), 0}};
+    const u32 tile = t.block_x / args.column_blocks,
+              first = t.block_x % args.column_blocks * TILE_COLUMNS;
+    Words<4> entry = {
+        {0, tile * TILE_ROWS, lesser(args.pairs - tile * TILE_ROWS, u32(TILE_ROWS)), 0}};
     if (grouped) entry = ((const DEVICE Words<4>*)groups)[tile];
     const u32 expert = entry.at[0], count = entry.at[2];
     if (count == 0) return;
@@ -128,10 +140,14 @@ KERNEL(input_gradient, 128, 3, InputGradientArgs, IN(1, u32, groups), IN(2, u8, 
         Fetched next = {};
         if (step < steps) next = fetch_for_input(args, t, grads, start, data, expert, first, step);
         if (step > 0) multiply_stage(t, step - 1, count, sums);
-        SHARED float* left = left_stage(t, step) + 8 * (t.index / TILE_ROWS) * LEFT_STRIDE + t.index % TILE_ROWS;
-        SHARED float* right = right_stage(t, step) + 2 * (t.index / 16) * RIGHT_STRIDE + weights_column(m, t);
+        SHARED float* left =
+            left_stage(t, step) + 8 * (t.index / TILE_ROWS) * LEFT_STRIDE + t.index % TILE_ROWS;
+        SHARED float* right =
+            right_stage(t, step) + 2 * (t.index / 16) * RIGHT_STRIDE + weights_column(m, t);
         UNROLL for (int i = 0; i < 8; i++) left[i * LEFT_STRIDE] = next.left.at[i];
-        UNROLL for (int r = 0; r < 2; r++) stage_eight(right + r * RIGHT_STRIDE, is_dense(m) ? 4 : 16, next.right[r]);
+        UNROLL for (int r = 0; r < 2; r++) {
+            stage_eight(right + r * RIGHT_STRIDE, is_dense(m) ? 4 : 16, next.right[r]);
+        }
         block_barrier();
     }
 
@@ -140,7 +156,8 @@ KERNEL(input_gradient, 128, 3, InputGradientArgs, IN(1, u32, groups), IN(2, u8, 
         const u32 row = 8 * (t.index / 16) + i;
         if (row >= count) continue;
         const u32 pair = grouped ? groups[order + entry.at[1] + row] : entry.at[1] + row;
-        store_sums(t, out, DTYPE_F32, args.out_offset + u64(pair) * m.k, first, m.k, sums.at[i], scale);
+        store_sums(t, out, DTYPE_F32, args.out_offset + u64(pair) * m.k, first, m.k, sums.at[i],
+                   scale);
     }
 }
 
@@ -154,17 +171,21 @@ struct WeightGradientArgs {
     u32 row_blocks, column_blocks, has_scale, out_dtype;
 };
 
-KERNEL(weight_gradient, 128, 3, WeightGradientArgs, IN(1, u32, groups), IN(2, u8, grads), IN(3, u8, xs),
-       IN(4, float, scales), OUT(5, u8, out)) {
+KERNEL(weight_gradient, 128, 3, WeightGradientArgs, IN(1, u32, groups), IN(2, u8, grads),
+       IN(3, u8, xs), IN(4, float, scales), OUT(5, u8, out)) {
     const Thread t = THIS_THREAD;
     const bool grouped = args.route.ids.dtype != DTYPE_NONE;
-    const u32 strip = t.block_x / args.column_blocks, first = t.block_x % args.column_blocks * TILE_COLUMNS;
+    const u32 strip = t.block_x / args.column_blocks,
+              first = t.block_x % args.column_blocks * TILE_COLUMNS;
     const u32 top = strip % args.row_blocks * TILE_ROWS;
-    const u32 part = strip / args.row_blocks % args.parts, expert = strip / args.row_blocks / args.parts;
+    const u32 part = strip / args.row_blocks % args.parts,
+              expert = strip / args.row_blocks / args.parts;
     Words<4> entry = {{0, 0, expert == 0 ? args.pairs : 0, 0}};
     if (grouped) entry = ((const DEVICE Words<4>*)groups)[expert];
-    const u32 share = (entry.at[2] + args.parts - 1) / args.parts, begin = lesser(part * share, entry.at[2]);
-    const u32 count = lesser(share, entry.at[2] - begin), steps = (count + TILE_DEPTH - 1) / TILE_DEPTH;
+    const u32 share = (entry.at[2] + args.parts - 1) / args.parts,
+              begin = lesser(part * share, entry.at[2]);
+    const u32 count = lesser(share, entry.at[2] - begin),
+              steps = (count + TILE_DEPTH - 1) / TILE_DEPTH;
 
     // Eight threads share a pair.
     const u32 depth = t.index / 8, column = 8 * (t.index % 8);
@@ -176,8 +197,9 @@ KERNEL(weight_gradient, 128, 3, WeightGradientArgs, IN(1, u32, groups), IN(2, u8
             const u32 pair = grouped ? groups[4 * (u64(args.route.experts) + 1) + place] : place;
             const u32 token = pair / args.route.slots, slot = pair % args.route.slots;
             const u64 start = input_start(args.xs, token, slot);
-            next.left = load_eight(grads, args.grads.rows.dtype, input_start(args.grads, token, slot), args.grads.rows.step,
-                                   top + column, args.n);
+            next.left =
+                load_eight(grads, args.grads.rows.dtype, input_start(args.grads, token, slot),
+                           args.grads.rows.step, top + column, args.n);
             UNROLL for (int h = 0; h < 2; h++) {
                 next.right[h] = load_eight(xs, args.xs.rows.dtype, start, args.xs.rows.step,
                                            first + TILE_COLUMNS / 2 * h + column, args.k);
@@ -186,7 +208,8 @@ KERNEL(weight_gradient, 128, 3, WeightGradientArgs, IN(1, u32, groups), IN(2, u8
         if (step > 0) multiply_stage(t, step - 1, args.n - top, sums);
         stage_eight(left_stage(t, step) + depth * LEFT_STRIDE + column, 4, next.left);
         UNROLL for (int h = 0; h < 2; h++) {
-            stage_eight(right_stage(t, step) + depth * RIGHT_STRIDE + TILE_COLUMNS / 2 * h + column, 4, next.right[h]);
+            stage_eight(right_stage(t, step) + depth * RIGHT_STRIDE + TILE_COLUMNS / 2 * h + column,
+                        4, next.right[h]);
         }
         block_barrier();
     }
@@ -195,6 +218,8 @@ KERNEL(weight_gradient, 128, 3, WeightGradientArgs, IN(1, u32, groups), IN(2, u8
     UNROLL for (u32 i = 0; i < 8; i++) {
         const u32 row = top + 8 * (t.index / 16) + i;
         const u64 start = ((u64(expert) * args.n + row) * args.parts + part) * args.k;
-        if (row < args.n) store_sums(t, out, args.out_dtype, start, first, args.k, sums.at[i], scale);
+        if (row < args.n) {
+            store_sums(t, out, args.out_dtype, start, first, args.k, sums.at[i], scale);
+        }
     }
 }

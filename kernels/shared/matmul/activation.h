@@ -17,19 +17,26 @@ FN float limit_up(CONSTANT DeviceActivation& params, float up) {
 FN float activation_value(CONSTANT DeviceActivation& params, float gate, float up, bool gated) {
     const float least = params.shape == RELU2 ? 0.0f : -infinity();
     const float g = gate > params.limit ? params.limit : gate < least ? least : gate;
-    const float sigmoid = quick_inverse(1.0f + quick_exp(-g * fma32(params.cubic * g, g, params.linear)));
-    return g * (params.shape == RELU2 ? g : sigmoid) * (gated ? limit_up(params, up) + params.shift : 1.0f);
+    const float sigmoid =
+        quick_inverse(1.0f + quick_exp(-g * fma32(params.cubic * g, g, params.linear)));
+    return g * (params.shape == RELU2 ? g : sigmoid) *
+           (gated ? limit_up(params, up) + params.shift : 1.0f);
 }
 
-struct Derivatives { float value, by_gate, by_up; };
+struct Derivatives {
+    float value, by_gate, by_up;
+};
 
 // A value on its limit counts as within.
 FN Derivatives derivatives(CONSTANT DeviceActivation& params, float gate, float up, bool gated) {
     const bool is_relu2 = params.shape == RELU2;
     const float g = gate > params.limit ? params.limit : gate, bend = params.cubic * g * g;
-    const float share = is_relu2 ? (g < 0.0f ? 0.0f : g) : 1.0f / (1.0f + exp32(-g * (params.linear + bend)));
+    const float share =
+        is_relu2 ? (g < 0.0f ? 0.0f : g) : 1.0f / (1.0f + exp32(-g * (params.linear + bend)));
     const float value = g * share;
-    const float slope = is_relu2 ? 2.0f * share : share + value * (1.0f - share) * (params.linear + 3.0f * bend);
+    const float slope =
+        is_relu2 ? 2.0f * share : share + value * (1.0f - share) * (params.linear + 3.0f * bend);
     const float factor = gated ? limit_up(params, up) + params.shift : 1.0f;
-    return Derivatives{value * factor, gate > params.limit ? 0.0f : slope * factor, abs32(up) > params.limit ? 0.0f : value};
+    return Derivatives{value * factor, gate > params.limit ? 0.0f : slope * factor,
+                       abs32(up) > params.limit ? 0.0f : value};
 }

@@ -40,10 +40,12 @@ FN Words<2> look_up_nibbles(u32 bits, CONSTANT i8 (&levels)[16]) {
     UNROLL for (int h = 0; h < 2; h++) {
         // A permute picks among eight bytes; a code's top bit then picks between two permutes.
         const u32 codes = bits >> (16 * h), within = codes & 0x7777u;
-        values[h] = __byte_perm(__byte_perm(table[0], table[1], within), __byte_perm(table[2], table[3], within),
-                            0x3210u | (codes >> 1 & 0x4444u));
+        values[h] =
+            __byte_perm(__byte_perm(table[0], table[1], within),
+                        __byte_perm(table[2], table[3], within), 0x3210u | (codes >> 1 & 0x4444u));
     }
-    return {{__byte_perm(values[0], values[1], 0x6420u), __byte_perm(values[0], values[1], 0x7531u)}};
+    return {
+        {__byte_perm(values[0], values[1], 0x6420u), __byte_perm(values[0], values[1], 0x7531u)}};
 }
 #else
 FN Words<2> look_up_nibbles(u32 bits, CONSTANT i8 (&levels)[16]) {
@@ -137,12 +139,16 @@ template <int R, int W> struct Decoder {
     // A leading f16 scale, for codes whose zero is `zero`.
     FN void centred_scale(float zero) {
         Words<R> d = row_shorts<R>(block, 0, row);
-        UNROLL for (int r = 0; r < R; r++) set_both(r, f16_to_float(d.at[r]), -zero * f16_to_float(d.at[r]));
+        UNROLL for (int r = 0; r < R; r++) {
+            set_both(r, f16_to_float(d.at[r]), -zero * f16_to_float(d.at[r]));
+        }
     }
 
     FN void scale_and_offset() {
         Words<R> d = row_shorts<R>(block, 0, row), m = row_shorts<R>(block, 2, row);
-        UNROLL for (int r = 0; r < R; r++) set_both(r, f16_to_float(d.at[r]), f16_to_float(m.at[r]));
+        UNROLL for (int r = 0; r < R; r++) {
+            set_both(r, f16_to_float(d.at[r]), f16_to_float(m.at[r]));
+        }
     }
 
     FN void q2k_scales(u32 run) {
@@ -183,7 +189,8 @@ template <int R, int W> struct Decoder {
             u32 a = scales.at[r] >> byte, b = minima.at[r] >> byte, c = low.at[r] >> byte;
             u32 scale = run < 4 ? a & 63 : (c & 15) | (a >> 2 & 48);
             u32 minimum = run < 4 ? b & 63 : (c >> 4 & 15) | (b >> 2 & 48);
-            set_both(r, f16_to_float(d.at[r]) * float(scale), -f16_to_float(m.at[r]) * float(minimum));
+            set_both(r, f16_to_float(d.at[r]) * float(scale),
+                     -f16_to_float(m.at[r]) * float(minimum));
         }
     }
 
@@ -192,7 +199,8 @@ template <int R, int W> struct Decoder {
         Words<R> packed = row_words<R>(block, 192 + 4 * (run / 2), row);
         UNROLL for (int h = 0; h < 2; h++) {
             UNROLL for (int r = 0; r < R; r++) {
-                float scale = f16_to_float(d.at[r]) * code_value(packed.at[r] >> (16 * (run % 2)), h);
+                float scale =
+                    f16_to_float(d.at[r]) * code_value(packed.at[r] >> (16 * (run % 2)), h);
                 set_half(h, r, scale, -float(Tag<Q6K>::ZERO) * scale);
             }
         }
@@ -291,14 +299,20 @@ template <int R, int W> struct Decoder {
 // `R` is 2 or 4 and divides `row`. `block_bytes` is the size of one row's block.
 template <int R, int W>
 FN Run<R, W> decode(u32 format, u32 block_bytes, const DEVICE u8* panel, u32 index, u32 row,
-                      u32 word) {
+                    u32 word) {
     u32 run = index % LONG_RUNS;
     Decoder<R, W> d;
-    d.block = panel + u64(has_long_blocks(format) ? index / LONG_RUNS : index) * (PANEL_ROWS * block_bytes);
+    d.block = panel +
+              u64(has_long_blocks(format) ? index / LONG_RUNS : index) * (PANEL_ROWS * block_bytes);
     d.row = row;
     d.word = word;
-#define READ(FORMAT) case FORMAT: d.read(Tag<FORMAT>(), run); break;
-#define READ_LAST(FORMAT) default: d.read(Tag<FORMAT>(), run);
+#define READ(FORMAT)                \
+    case FORMAT:                    \
+        d.read(Tag<FORMAT>(), run); \
+        break;
+#define READ_LAST(FORMAT) \
+    default:              \
+        d.read(Tag<FORMAT>(), run);
     // A format without a `read` does not compile.
     switch (format) { EACH_QUANTISED(READ, READ_LAST) }
 #undef READ

@@ -12,7 +12,8 @@ FN Words<4> four_experts(CONSTANT GroupArgs& args, const DEVICE u8* ids, u32 fir
     Words<4> experts;
     UNROLL for (u32 i = 0; i < 4; i++) {
         const u32 pair = first + i, slots = args.route.slots;
-        experts.at[i] = pair < args.pairs ? pair_expert(args.route, ids, pair / slots, pair % slots) : ~0u;
+        experts.at[i] =
+            pair < args.pairs ? pair_expert(args.route, ids, pair / slots, pair % slots) : ~0u;
     }
     return experts;
 }
@@ -23,7 +24,9 @@ struct Census {
     u32 lower, mine;
 };
 
-template <bool LIST> FN void take_four(Words<4> experts, u32 first, u32 expert, PRIVATE Census& census, DEVICE u32* order) {
+template <bool LIST>
+FN void take_four(Words<4> experts, u32 first, u32 expert, PRIVATE Census& census,
+                  DEVICE u32* order) {
     UNROLL for (u32 i = 0; i < 4; i++) {
         if (LIST && experts.at[i] == expert) order[census.mine] = first + i;
         census.lower += experts.at[i] < expert ? 1 : 0;
@@ -31,28 +34,35 @@ template <bool LIST> FN void take_four(Words<4> experts, u32 first, u32 expert, 
     }
 }
 
-template <bool LIST> FN Census take_census(CONSTANT GroupArgs& args, Thread t, const DEVICE u8* ids, DEVICE u32* order) {
+template <bool LIST>
+FN Census take_census(CONSTANT GroupArgs& args, Thread t, const DEVICE u8* ids, DEVICE u32* order) {
     enum : u32 { IN_FLIGHT = 8 };
     CONSTANT DeviceRows& rows = args.route.ids;
     const u64 start = row_start(rows, args.route.first_token);
     // The router's ids lie like this.
-    const bool flat = rows.dtype == DTYPE_U32 && rows.step == 1 && rows.axes == 1 && rows.strides[0] == args.route.slots && start % 4 == 0;
+    const bool flat = rows.dtype == DTYPE_U32 && rows.step == 1 && rows.axes == 1 &&
+                      rows.strides[0] == args.route.slots && start % 4 == 0;
     const u32 stride = 4 * t.threads, whole = flat ? args.pairs / 4 * 4 : 0;
     Census census = {0, 0};
     u32 first = 4 * t.index;
     NO_UNROLL while (first < whole) {
         Words<4> loaded[IN_FLIGHT];
         UNROLL for (u32 v = 0; v < IN_FLIGHT; v++) {
-            loaded[v] = *(const DEVICE Words<4>*)(ids + 4 * (start + lesser(first + v * stride, whole - 4)));
+            loaded[v] = *(
+                const DEVICE Words<4>*)(ids + 4 * (start + lesser(first + v * stride, whole - 4)));
         }
         UNROLL for (u32 v = 0; v < IN_FLIGHT; v++) {
             if (first >= whole) break;
-            UNROLL for (u32 i = 0; i < 4; i++) loaded[v].at[i] = local_expert(args.route, loaded[v].at[i]);
+            UNROLL for (u32 i = 0; i < 4; i++) {
+                loaded[v].at[i] = local_expert(args.route, loaded[v].at[i]);
+            }
             take_four<LIST>(loaded[v], first, t.block_x, census, order);
             first += stride;
         }
     }
-    NO_UNROLL for (; first < args.pairs; first += stride) take_four<LIST>(four_experts(args, ids, first), first, t.block_x, census, order);
+    NO_UNROLL for (; first < args.pairs; first += stride) {
+        take_four<LIST>(four_experts(args, ids, first), first, t.block_x, census, order);
+    }
     return census;
 }
 

@@ -21,15 +21,19 @@ FN void multiply_narrow(CONSTANT TileArgs& args, Thread t, Tile tile, const DEVI
         Words<4> raw[8][2];
         UNROLL for (int p = 0; p < 8; p++) {
             const u64 entry = tile.pairs[first_pair + p].start + column;
-            const DEVICE Words<4>* words = (const DEVICE Words<4>*)(xs + entry * (dtype == DTYPE_F32 ? 4 : 2));
+            const DEVICE Words<4>* words =
+                (const DEVICE Words<4>*)(xs + entry * (dtype == DTYPE_F32 ? 4 : 2));
             raw[p][0] = words[0];
             if (dtype == DTYPE_F32) raw[p][1] = words[1];
         }
-        const DenseBlock<8> block = load_aligned<8>(m, tile.first, tile.expert, tile.top + first_row, column);
+        const DenseBlock<8> block =
+            load_aligned<8>(m, tile.first, tile.expert, tile.top + first_row, column);
         UNROLL for (int p = 0; p < 8; p++) {
-            const Floats<8> values = dtype == DTYPE_F32 ? join(raw[p][0], raw[p][1]) : widen(raw[p][0], dtype == DTYPE_F16);
+            const Floats<8> values = dtype == DTYPE_F32 ? join(raw[p][0], raw[p][1])
+                                                        : widen(raw[p][0], dtype == DTYPE_F16);
             UNROLL for (int i = 0; i < 64; i++) {
-                sums[8 * p + i % 8] = fma32(block.rows[i % 8].at[i / 8], values.at[i / 8], sums[8 * p + i % 8]);
+                sums[8 * p + i % 8] =
+                    fma32(block.rows[i % 8].at[i / 8], values.at[i / 8], sums[8 * p + i % 8]);
             }
         }
     }
@@ -38,7 +42,8 @@ FN void multiply_narrow(CONSTANT TileArgs& args, Thread t, Tile tile, const DEVI
     trade_sums<8>(sums, t.lane);
     trade_sums<4>(sums, t.lane);
     trade_sums<2>(sums, t.lane);
-    SHARED float* out = (SHARED float*)tile.memory + (first_pair + t.lane / 4) * sums_stride<NARROW_WIDTH>();
+    SHARED float* out =
+        (SHARED float*)tile.memory + (first_pair + t.lane / 4) * sums_stride<NARROW_WIDTH>();
     UNROLL for (int i = 0; i < 2; i++) out[first_row + 2 * (t.lane % 4) + i] = sums[i];
 }
 

@@ -10,7 +10,7 @@ struct DeviceMatrices {
     u64 scale_offset, scale_step, bias_offset, bias_stride, bias_step;
     u32 format, block_bytes, n, k;
     u32 scale_dtype, bias_dtype;  // DTYPE_NONE if absent
-    u32 aligned;  // dense rows start on 16 bytes, their step is 1, and 8 divides k
+    u32 aligned;                  // dense rows start on 16 bytes, their step is 1, and 8 divides k
     u32 exact;
 };
 
@@ -23,7 +23,8 @@ struct MatrixData {
 
 #define MATRIX_BUFFERS(a, b, c, name) \
     IN(a, u8, name##_weights), IN(b, u8, name##_scale), IN(c, u8, name##_bias)
-#define MATRIX_DATA(name) MatrixData{name##_weights, name##_scale, name##_bias}
+#define MATRIX_DATA(name) \
+    MatrixData { name##_weights, name##_scale, name##_bias }
 
 FN MatrixData either(bool second, MatrixData a, MatrixData b) {
     return MatrixData{second ? b.weights : a.weights, second ? b.scale : a.scale,
@@ -45,7 +46,8 @@ FN float scale_of(CONSTANT DeviceMatrices& m, MatrixData data, u32 expert) {
 
 FN float bias_of(CONSTANT DeviceMatrices& m, MatrixData data, u32 expert, u32 row) {
     if (m.bias_dtype == DTYPE_NONE || row >= m.n) return 0.0f;
-    return load_float(data.bias, m.bias_dtype, m.bias_offset + expert * m.bias_stride + row * m.bias_step);
+    return load_float(data.bias, m.bias_dtype,
+                      m.bias_offset + expert * m.bias_stride + row * m.bias_step);
 }
 
 // Which expert each pair goes to, and with what weight.
@@ -56,14 +58,17 @@ struct DeviceRoute {
 };
 
 // `route.experts` for an id that is out of range.
-FN u32 local_expert(CONSTANT DeviceRoute& route, i64 id) { return u32(lesser(u64(id) - route.first_id, u64(route.experts))); }
+FN u32 local_expert(CONSTANT DeviceRoute& route, i64 id) {
+    return u32(lesser(u64(id) - route.first_id, u64(route.experts)));
+}
 
 // The words of one slot's id. Nothing here waits for them, so other loads can follow at once.
 FN Words<2> fetch_id(CONSTANT DeviceRoute& route, const DEVICE u8* ids, u32 token, u32 slot) {
     Words<2> id = {{0, 0}};
     if (route.ids.dtype == DTYPE_NONE) return id;
     const u64 index = row_start(route.ids, route.first_token + token) + slot * route.ids.step;
-    const DEVICE u32* words = (const DEVICE u32*)ids + (route.ids.dtype == DTYPE_I64 ? 2 * index : index);
+    const DEVICE u32* words =
+        (const DEVICE u32*)ids + (route.ids.dtype == DTYPE_I64 ? 2 * index : index);
     id.at[0] = words[0];
     if (route.ids.dtype == DTYPE_I64) id.at[1] = words[1];
     return id;
@@ -72,7 +77,8 @@ FN Words<2> fetch_id(CONSTANT DeviceRoute& route, const DEVICE u8* ids, u32 toke
 // `local_expert` for those words; 0 if there are no ids.
 FN u32 fetched_expert(CONSTANT DeviceRoute& route, Words<2> id) {
     if (route.ids.dtype == DTYPE_NONE) return 0;
-    return local_expert(route, route.ids.dtype == DTYPE_I32 ? i64(i32(id.at[0])) : i64(u64(id.at[1]) << 32 | id.at[0]));
+    return local_expert(route, route.ids.dtype == DTYPE_I32 ? i64(i32(id.at[0]))
+                                                            : i64(u64(id.at[1]) << 32 | id.at[0]));
 }
 
 FN u32 pair_expert(CONSTANT DeviceRoute& route, const DEVICE u8* ids, u32 token, u32 slot) {
@@ -103,16 +109,20 @@ FN u64 input_start(CONSTANT Inputs& xs, u32 token, u32 slot) {
     return row_start(xs.rows, (xs.first_token + token) * xs.per_token + turn);
 }
 
-template <int R> struct DenseBlock { Floats<8> rows[R]; };
+template <int R> struct DenseBlock {
+    Floats<8> rows[R];
+};
 
 // Columns `column..column + 8` of `R` aligned dense rows; `column` is less than k. All are
 // requested before any is used.
 template <int R>
-FN DenseBlock<R> load_aligned(CONSTANT DeviceMatrices& m, MatrixData data, u32 expert, u32 row, u32 column) {
+FN DenseBlock<R> load_aligned(CONSTANT DeviceMatrices& m, MatrixData data, u32 expert, u32 row,
+                              u32 column) {
     DenseBlock<R> block;
     if (m.format == F32) {
         UNROLL for (int r = 0; r < R; r++) {
-            const DEVICE Words<4>* words = (const DEVICE Words<4>*)find_row(m, data, expert, row + r);
+            const DEVICE Words<4>* words =
+                (const DEVICE Words<4>*)find_row(m, data, expert, row + r);
             block.rows[r] = join(words[column / 4], words[column / 4 + 1]);
         }
     } else {
@@ -125,12 +135,14 @@ FN DenseBlock<R> load_aligned(CONSTANT DeviceMatrices& m, MatrixData data, u32 e
     return block;
 }
 
-static_assert(FIRST_QUANTISED == 3 && DTYPE_F32 + F32 == DTYPE_F32 && DTYPE_F32 + F16 == DTYPE_F16 && DTYPE_F32 + BF16 == DTYPE_BF16,
+static_assert(FIRST_QUANTISED == 3 && DTYPE_F32 + F32 == DTYPE_F32 &&
+                  DTYPE_F32 + F16 == DTYPE_F16 && DTYPE_F32 + BF16 == DTYPE_BF16,
               "the dense formats are these three, and lie as their DTYPEs do");
 
 // The same for any dense rows.
 template <int R>
-FN DenseBlock<R> load_dense(CONSTANT DeviceMatrices& m, MatrixData data, u32 expert, u32 row, u32 column) {
+FN DenseBlock<R> load_dense(CONSTANT DeviceMatrices& m, MatrixData data, u32 expert, u32 row,
+                            u32 column) {
     if (m.aligned) return load_aligned<R>(m, data, expert, row, column);
     const u32 dtype = DTYPE_F32 + m.format, shift = m.format == F32 ? 2 : 1;
     DenseBlock<R> block;

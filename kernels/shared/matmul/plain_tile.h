@@ -9,18 +9,22 @@ FN void multiply_plain(CONSTANT TileArgs& args, Thread t, Tile tile, const DEVIC
         for (u32 base = 0; base < RUN_LEN && pair < tile.count; base += 4) {
             Words<4> weights[4], inputs[4];
             UNROLL for (int i = 0; i < 4; i++) {
-                weights[i] = *(SHARED Words<4>*)(staged_weights(tile) + (base + i) * WEIGHTS_STRIDE + row);
-                inputs[i] = *(SHARED Words<4>*)(staged_inputs(tile) + (pair + i) * INPUTS_STRIDE + base);
+                weights[i] =
+                    *(SHARED Words<4>*)(staged_weights(tile) + (base + i) * WEIGHTS_STRIDE + row);
+                inputs[i] =
+                    *(SHARED Words<4>*)(staged_inputs(tile) + (pair + i) * INPUTS_STRIDE + base);
             }
             UNROLL for (int i = 0; i < 64; i++) {
                 const int step = i / 16, p = i / 4 % 4, r = i % 4;
-                sums[p][r] += bits_to_float(weights[step].at[r]) * bits_to_float(inputs[p].at[step]);
+                sums[p][r] +=
+                    bits_to_float(weights[step].at[r]) * bits_to_float(inputs[p].at[step]);
             }
         }
         block_barrier();
     }
     UNROLL for (int i = 0; i < 16; i++) {
-        ((SHARED float*)tile.memory)[(pair + i / 4) * sums_stride<FLOAT_WIDTH>() + row + i % 4] = sums[i / 4][i % 4];
+        ((SHARED float*)tile.memory)[(pair + i / 4) * sums_stride<FLOAT_WIDTH>() + row + i % 4] =
+            sums[i / 4][i % 4];
     }
 }
 

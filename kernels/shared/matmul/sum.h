@@ -9,8 +9,11 @@ struct SumArgs {
 };
 
 // What slot `slot` is multiplied by. The shared expert comes after the token's own slots.
-FN float slot_weight(CONSTANT SumArgs& args, const DEVICE u8* ids, const DEVICE u8* weights, const DEVICE u8* logits, u32 token, u32 slot) {
-    if (slot >= args.route.slots) return sigmoid_of_logit(args.logits, logits, args.route.first_token + token);
+FN float slot_weight(CONSTANT SumArgs& args, const DEVICE u8* ids, const DEVICE u8* weights,
+                     const DEVICE u8* logits, u32 token, u32 slot) {
+    if (slot >= args.route.slots) {
+        return sigmoid_of_logit(args.logits, logits, args.route.first_token + token);
+    }
     const float weight = pair_weight(args.route, weights, token, slot);
     // The products of an id that is out of range are zeros, and must stay so.
     return pair_expert(args.route, ids, token, slot) < args.route.experts ? weight : 0.0f;
@@ -18,11 +21,12 @@ FN float slot_weight(CONSTANT SumArgs& args, const DEVICE u8* ids, const DEVICE 
 
 // Sums each token's weighed products in slot order, then the shared expert's. Each lane looks up
 // one slot's weight for the warp.
-KERNEL(sum_slots, 256, 4, SumArgs, IN(1, u32, products), IN(2, u8, ids), IN(3, u8, weights), IN(4, u8, logits),
-       OUT(5, u8, out)) {
+KERNEL(sum_slots, 256, 4, SumArgs, IN(1, u32, products), IN(2, u8, ids), IN(3, u8, weights),
+       IN(4, u8, logits), OUT(5, u8, out)) {
     enum : u32 { IN_FLIGHT = 4 };
     const Thread t = THIS_THREAD;
-    const u32 token = t.block_x, column = 4 * (t.block_y * t.threads + t.index), slots = args.route.slots;
+    const u32 token = t.block_x, column = 4 * (t.block_y * t.threads + t.index),
+              slots = args.route.slots;
     const u32 all = slots + args.has_shared, count = column < args.width ? args.width - column : 0;
     Floats<4> sums = {};
     float own_weight = 0.0f;
@@ -30,17 +34,23 @@ KERNEL(sum_slots, 256, 4, SumArgs, IN(1, u32, products), IN(2, u8, ids), IN(3, u
         Words<4> loaded[IN_FLIGHT] = {};
         UNROLL for (u32 v = 0; v < IN_FLIGHT; v++) {
             if (first + v >= all) break;
-            const u64 start = first + v == slots ? args.shared_offset + token * args.stride : (u64(token) * slots + first + v) * args.stride;
+            const u64 start = first + v == slots ? args.shared_offset + token * args.stride
+                                                 : (u64(token) * slots + first + v) * args.stride;
             const DEVICE u32* entries = products + start + column;
             if (count >= 4) loaded[v] = *(const DEVICE Words<4>*)entries;
             else UNROLL for (u32 i = 0; i < 4; i++) loaded[v].at[i] = i < count ? entries[i] : 0;
         }
-        if (first % WARP == 0 && first + t.lane < all) own_weight = slot_weight(args, ids, weights, logits, token, first + t.lane);
+        if (first % WARP == 0 && first + t.lane < all) {
+            own_weight = slot_weight(args, ids, weights, logits, token, first + t.lane);
+        }
         UNROLL for (u32 v = 0; v < IN_FLIGHT; v++) {
             if (first + v >= all) break;
             const float weight = shuffle(own_weight, (first + v) % WARP);
-            UNROLL for (int i = 0; i < 4; i++) sums.at[i] = fma32(weight, bits_to_float(loaded[v].at[i]), sums.at[i]);
+            UNROLL for (int i = 0; i < 4; i++) {
+                sums.at[i] = fma32(weight, bits_to_float(loaded[v].at[i]), sums.at[i]);
+            }
         }
     }
-    store_adjacent(out, args.out_dtype, (args.route.first_token + token) * args.width + column, sums, count);
+    store_adjacent(out, args.out_dtype, (args.route.first_token + token) * args.width + column,
+                   sums, count);
 }

@@ -1,9 +1,13 @@
 // A few adjacent values of a row: how they are read, written, and rounded to integers.
 
 // `N` words that move in one access.
-template <int N> struct alignas(4 * N) Words { u32 at[N]; };
+template <int N> struct alignas(4 * N) Words {
+    u32 at[N];
+};
 
-template <int N> struct Floats { float at[N]; };
+template <int N> struct Floats {
+    float at[N];
+};
 
 FN Floats<8> widen(Words<4> bits, bool f16) {
     Floats<8> values;
@@ -23,8 +27,10 @@ FN Floats<8> join(Words<4> first, Words<4> second) {
     return values;
 }
 
-// Entries `column..column + 8` of a row of `len` that starts at element `start`; zeros past its end.
-FN Floats<8> load_eight(const DEVICE u8* buffer, u32 dtype, u64 start, u64 step, u32 column, u32 len) {
+// Entries `column..column + 8` of a row of `len` that starts at element `start`; zeros past its
+// end.
+FN Floats<8> load_eight(const DEVICE u8* buffer, u32 dtype, u64 start, u64 step, u32 column,
+                        u32 len) {
     const bool single = dtype == DTYPE_F32;
     const u32 size = single ? 4 : 2;
     const u64 offset = (start + column * step) * size;
@@ -45,7 +51,8 @@ FN Floats<8> load_eight(const DEVICE u8* buffer, u32 dtype, u64 start, u64 step,
 }
 
 // The first `count` of two or four values, or all of them, from element `index` on.
-template <int N> FN void store_adjacent(DEVICE u8* buffer, u32 dtype, u64 index, Floats<N> values, u32 count) {
+template <int N>
+FN void store_adjacent(DEVICE u8* buffer, u32 dtype, u64 index, Floats<N> values, u32 count) {
     if (index % N != 0 || count < N) {
         UNROLL for (int i = 0; i < N; i++) {
             if (u32(i) < count) store_float(buffer, dtype, index + i, values.at[i]);
@@ -57,7 +64,8 @@ template <int N> FN void store_adjacent(DEVICE u8* buffer, u32 dtype, u64 index,
     } else {
         Words<N / 2> words;
         UNROLL for (int i = 0; i < N; i += 2) {
-            words.at[i / 2] = dtype == DTYPE_F16 ? pack_f16(values.at[i], values.at[i + 1]) : pack_bf16(values.at[i], values.at[i + 1]);
+            words.at[i / 2] = dtype == DTYPE_F16 ? pack_f16(values.at[i], values.at[i + 1])
+                                                 : pack_bf16(values.at[i], values.at[i + 1]);
         }
         *(DEVICE Words<N / 2>*)(buffer + 2 * index) = words;
     }
@@ -82,7 +90,8 @@ template <int BITS> FN Words<BITS / 4> round_to_codes(Floats<8> values, float la
     Words<BITS / 4> codes = {};
     UNROLL for (int i = 0; i < 8; i++) {
         // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-        const u32 code = float_to_bits(fma32(values.at[i], inverse, 12582912.0f)) & ((1u << BITS) - 1);
+        const u32 code =
+            float_to_bits(fma32(values.at[i], inverse, 12582912.0f)) & ((1u << BITS) - 1);
         codes.at[i * BITS / 32] |= code << (i * BITS % 32);
     }
     UNROLL for (int i = 0; i < BITS / 4; i++) codes.at[i] = usable ? codes.at[i] : 0;
