@@ -161,6 +161,7 @@ impl Model {
     }
 
     fn read(keys: &Keys, read_as: Option<&str>) -> Result<Option<Self>> {
+        Family::refuse_known("model_type", keys.text("model_type")?.unwrap_or_default())?;
         let model_type = read_as.map_or_else(|| keys.required(&["model_type"], Keys::text), Ok)?;
         let family = Family::of_model_type(model_type.strip_suffix("_text").unwrap_or(model_type))?;
         let layers = Layers::read(keys, family.dense_layers)?;

@@ -426,6 +426,14 @@ impl Family {
         Self::find("architecture", name, |family| family.gguf.names)
     }
 
+    /// Refuses a model that would be wrong whichever family it was read as.
+    pub fn refuse_known(what: &str, name: &str) -> Result<()> {
+        match REFUSED.iter().find(|(names, _)| names.contains(&name)) {
+            Some((_, reason)) => bail!("{what} {name:?} is not supported: {reason}"),
+            None => Ok(()),
+        }
+    }
+
     fn find(
         what: &str,
         name: &str,
@@ -434,9 +442,7 @@ impl Family {
         if let Some(family) = FAMILIES.iter().find(|family| names(family).contains(&name)) {
             return Ok(family);
         }
-        if let Some((_, reason)) = REFUSED.iter().find(|(names, _)| names.contains(&name)) {
-            bail!("{what} {name:?} is not supported: {reason}")
-        }
+        Self::refuse_known(what, name)?;
         let known: Vec<_> = FAMILIES.iter().flat_map(names).copied().collect();
         bail!("unknown {what} {name:?}: expected one of {}", known.join(", "))
     }

@@ -4,12 +4,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use candle_core::{DType, Module, Tensor};
-use candle_moe_ops::{MoeConfig, MoeLayer};
+use candle_core::{DType, Module, Tensor, quantized::gguf_file};
+use candle_moe_ops::{Checkpoint, MoeConfig, MoeLayer};
 use candle_nn::{VarBuilder, VarMap};
 use serde_json::{Value, json};
 
 use crate::fixture::*;
+use crate::gguf_writer::File;
 
 fn over(map: &VarMap, config: &MoeConfig, prefix: &str) -> candle_core::Result<MoeLayer> {
     MoeLayer::load(config, VarBuilder::from_varmap(map, DType::F32, CPU).pp(prefix))
@@ -210,4 +211,24 @@ fn a_fresh_map_gets_the_biases_that_the_config_asks_for() -> Result<()> {
     let layer = over(&map, &fixture.config()?, prefix)?;
     map.load(fixture.folder.join("memory.safetensors"))?;
     fixture.check(&layer, EXACT)
+}
+
+/// PhiMoE has Mixtral's keys and tensors, and only its name shows that it routes otherwise.
+#[test]
+fn read_as_passes_over_no_key_and_no_name_that_shows_other_routing() -> Result<()> {
+    let (mut fixture, options) =
+        (Fixture::open("mixtral")?, Checkpoint::options().read_as("mixtral"));
+    fixture.config["model_type"] = json!("novel_moe");
+    fixture.config["route_scale"] = json!(2.5);
+    assert_refused(fixture.read_with(options.clone()), &["route_scale is 2.5", "mixtral"]);
+    fixture.config["route_scale"] = json!(1);
+    fixture.check(&fixture.read_with(options.clone())?, EXACT)?;
+    fixture.config["model_type"] = json!("phimoe");
+    assert_refused(fixture.read_with(options.clone()), &["phimoe", "sparsemixer"]);
+
+    let (mut file, path) = (File::of_fixture("mixtral")?, tempfile::NamedTempFile::new()?);
+    file.set("general.architecture", gguf_file::Value::String("phimoe".into()));
+    std::fs::write(&path, file.to_bytes())?;
+    assert_refused(options.open(&path), &["phimoe", "sparsemixer"]);
+    Ok(())
 }

@@ -33,6 +33,7 @@ impl<'a> GgufLayer<'a> {
         let Some(Value::String(architecture)) = file.metadata("general.architecture") else {
             bail!("missing key general.architecture")
         };
+        Family::refuse_known("architecture", architecture)?;
         let family = family.map_or_else(|| Family::of_architecture(architecture), Ok)?;
         Ok(Self { file, architecture, family, index })
     }
