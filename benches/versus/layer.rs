@@ -7,6 +7,7 @@ use candle_core::{Device, Module, Tensor};
 use candle_moe_ops::Format;
 use support::layers::{Layer, Shape};
 
+use crate::replay::Replay;
 use crate::table::Table;
 use crate::timing::{PAUSE, Peer, Rounds, time};
 use crate::{Fresh, threads};
@@ -59,20 +60,26 @@ fn bytes_read(layer: &Layer, xs: &Tensor, expert_bytes: usize) -> Result<usize> 
 pub fn run(
     rounds: &mut Rounds,
     mut roofline: Option<&mut Peer>,
-    shape: Shape,
+    (shape, replay): (Shape, Option<&Replay>),
     formats: &[Format],
     batches: &[usize],
 ) -> Result<()> {
     let Shape { experts, top_k, hidden, intermediate } = shape;
-    let title = format!("layer ({experts}, {top_k}, {hidden}, {intermediate}), tokens, ms");
+    let name = if replay.is_some() { "replay" } else { "layer" };
+    let title = format!("{name} ({experts}, {top_k}, {hidden}, {intermediate}), tokens, ms");
     let mut table = Table::new(&title, "share of the limit", &rounds.peers);
-    let rows = Fresh::new(batches.iter().copied().max().unwrap_or(0), hidden)?;
+    let random = Fresh::new(batches.iter().copied().max().unwrap_or(0), hidden)?;
+    let rows = replay.map_or(&random, |replay| &replay.rows);
+    let file = replay.map(|replay| replay.file.path().display().to_string()).unwrap_or_default();
     for &format in formats {
-        let layer = Layer::new(shape, format, &Device::Cpu)?;
+        let mut layer = Layer::new(shape, format, &Device::Cpu)?;
+        if let Some(replay) = replay {
+            layer = replay.gated(layer)?;
+        }
         let expert_bytes = 3 * layer.weights[0].narrow(0, 1)?.to_bytes()?.len();
         for &tokens in batches {
             let case = format!("layer {format} {experts} {top_k} {hidden} {intermediate} {tokens}");
-            let cases = [0, 1].map(|repack| format!("{case} {} {repack}", threads()));
+            let cases = [0, 1].map(|repack| format!("{case} {} {repack} {file}", threads()));
             let (mut limits, mut last) = (Limits::default(), None);
             let times = rounds.run(&cases, |seconds| {
                 if let Some(roofline) = &mut roofline {

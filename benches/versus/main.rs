@@ -2,6 +2,7 @@
 //! those and runs this.
 
 mod layer;
+mod replay;
 mod rowwise;
 mod scaling;
 mod table;
@@ -13,6 +14,7 @@ use candle_moe_ops::{Format, backend_name};
 use clap::{Parser, ValueEnum};
 use support::layers::{Shape, normal};
 
+use replay::Replay;
 use timing::{Peer, Rounds};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -20,13 +22,15 @@ enum Op {
     Softmax,
     Router,
     Layer,
+    /// A layer of Granite's shape, with the skewed routing of the real model.
+    Replay,
     /// The layer's time and memory at ten times the tokens, in the first of the formats.
     Scaling,
 }
 
 #[derive(Parser)]
 struct Options {
-    #[arg(long, value_delimiter = ',', default_value = "softmax,router,layer")]
+    #[arg(long, value_delimiter = ',', default_value = "softmax,router,layer,replay")]
     ops: Vec<Op>,
     #[arg(long, value_delimiter = ',', default_value = "q4_0,q4_k,q6_k,q8_0,mxfp4,bf16")]
     formats: Vec<Format>,
@@ -99,7 +103,17 @@ fn main() -> Result<()> {
     options.ops.iter().try_for_each(|op| match op {
         Op::Softmax => rowwise::softmax(&mut rounds),
         Op::Router => rowwise::router(&mut rounds),
-        Op::Layer => layer::run(&mut rounds, roofline.as_mut(), shape, formats, tokens),
+        Op::Layer => layer::run(&mut rounds, roofline.as_mut(), (shape, None), formats, tokens),
+        Op::Replay => {
+            let replay = Replay::new(tokens.iter().copied().max().unwrap_or(0))?;
+            layer::run(
+                &mut rounds,
+                roofline.as_mut(),
+                (replay::SHAPE, Some(&replay)),
+                formats,
+                tokens,
+            )
+        }
         Op::Scaling => scaling::run(shape, formats[0]),
     })
 }

@@ -57,6 +57,7 @@ pub struct Layer {
     pub router: Tensor,
     /// Gate, up and down.
     pub weights: [ExpertWeights; 3],
+    top_k: usize,
     /// The distinct rows of gate, up and down, on the CPU.
     distinct: [Tensor; 3],
 }
@@ -75,8 +76,16 @@ impl Layer {
             layer,
             router,
             weights: [gate.0, up.0, down.0],
+            top_k,
             distinct: [gate.1, up.1, down.1],
         })
+    }
+
+    /// The same experts behind the gate `router` `[E, H]`.
+    pub fn with_gate(self, router: &Tensor) -> Result<Self> {
+        let (gate, experts) = (Linear::new(router.clone(), None), self.layer.experts().clone());
+        let layer = MoeLayer::new(gate, Router::top_k(self.top_k), experts)?;
+        Ok(Self { layer, router: router.clone(), ..self })
     }
 
     /// Checks the last token of `ys`, the layer's output for `xs`, against plain candle.
