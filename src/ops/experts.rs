@@ -4,7 +4,7 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::call::Call;
 use super::router::Routing;
-use super::stepwise::{Pass, Slots};
+use super::stepwise::{PairIds, Pass};
 use crate::spec::{
     Activation, ExpertsSpec, Mlp, Operands, Shared, Spec, check_device, count_pairs,
 };
@@ -271,13 +271,13 @@ impl Experts {
         check_device(OP, "the weights", self.up.stored(), xs)?;
         check_device(OP, "the routing's ids", routing.ids(), xs)?;
         let (ids, experts) = (Some(routing.ids().clone()), self.up.dims().0);
-        let picks = Slots { op: OP, ids, tokens, slots, first_id: self.first_id, experts };
-        let routed = self.pass(picks, xs, Some(routing.weights().clone()))?;
+        let pairs = PairIds { op: OP, ids, tokens, slots, first_id: self.first_id, experts };
+        let routed = self.pass(pairs, xs, Some(routing.weights().clone()))?;
         // candle's GPU kernels cannot take an empty tensor.
         let Some((expert, logits)) = shared.filter(|_| xs.elem_count() > 0) else {
             return routed.run(xs.dtype());
         };
-        let everyone = Slots { op: OP, ids: None, tokens, slots: 1, first_id: 0, experts: 1 };
+        let everyone = PairIds { op: OP, ids: None, tokens, slots: 1, first_id: 0, experts: 1 };
         let weights = logits.map(candle_nn::ops::sigmoid).transpose()?;
         let shared = Pass { weigh_input: false, ..expert.pass(everyone, xs, weights)? };
         copy::to_dtype(&(routed.run(DType::F32)? + shared.run(DType::F32)?)?, xs.dtype())
@@ -312,7 +312,7 @@ impl Experts {
         Tensor::cat(&chunks.collect::<Result<Vec<_>>>()?, axis)?.reshape(xs.shape())
     }
 
-    fn pass(&self, slots: Slots, xs: &Tensor, weights: Option<Tensor>) -> Result<Pass> {
+    fn pass(&self, pairs: PairIds, xs: &Tensor, weights: Option<Tensor>) -> Result<Pass> {
         self.activation.check(OP)?;
         let first = match &self.fused {
             Some(both) => vec![both.clone()],
@@ -320,7 +320,7 @@ impl Experts {
         };
         let &Self { activation, weigh_input, .. } = self;
         Ok(Pass {
-            slots,
+            pairs,
             first,
             is_interleaved: self.is_interleaved && self.fused.is_some(),
             down: self.down.clone(),

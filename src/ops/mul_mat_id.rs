@@ -3,7 +3,7 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::call::Call;
-use super::stepwise::Slots;
+use super::stepwise::PairIds;
 use crate::spec::{MulMatIdSpec, Operands, Spec, count_inputs, count_tokens};
 use crate::weights::ExpertWeights;
 
@@ -32,8 +32,8 @@ pub fn mul_mat_id(weights: &ExpertWeights, xs: &Tensor, ids: &Tensor) -> Result<
     if xs.track_op() || !weights.is_fusable() {
         let (experts, n, k) = weights.dims();
         let (tokens, inputs, slots) = count_inputs(op, xs, k, ids)?;
-        let picks = Slots { op, ids: Some(ids.detach()), tokens, slots, first_id: 0, experts };
-        return picks.multiply(weights, (xs, inputs), ((tokens, slots, n).into(), xs.dtype()));
+        let pairs = PairIds { op, ids: Some(ids.detach()), tokens, slots, first_id: 0, experts };
+        return pairs.multiply(weights, (xs, inputs), ((tokens, slots, n).into(), xs.dtype()));
     }
     let mut operands = Operands::new(op, xs);
     let matrices = weights.matrices(&mut operands)?;
@@ -48,8 +48,8 @@ pub(crate) fn project(op: &'static str, weights: &ExpertWeights, xs: &Tensor) ->
     let tokens = count_tokens(op, xs, k)?;
     let shape = [&xs.dims()[..xs.rank() - 1], &[n]].concat().into();
     if xs.track_op() || !weights.is_fusable() {
-        let picks = Slots { op, ids: None, tokens, slots: 1, first_id: 0, experts };
-        return picks.multiply(weights, (xs, 1), (shape, DType::F32));
+        let pairs = PairIds { op, ids: None, tokens, slots: 1, first_id: 0, experts };
+        return pairs.multiply(weights, (xs, 1), (shape, DType::F32));
     }
     let mut operands = Operands::new(op, xs);
     let matrices = weights.matrices(&mut operands)?;

@@ -1,6 +1,6 @@
 //! The worker threads, and how they find a call to help.
 //!
-//! A caller posts its call in a slot, works on it, closes the slot, and waits only for the workers
+//! A caller puts its call in a mailbox, works on it, closes the mailbox, and waits only for the workers
 //! that are inside. No step takes a lock that a thread without a core could hold.
 
 use std::any::Any;
@@ -16,9 +16,9 @@ use super::{Jobs, Queue, cores};
 /// How long a thread looks for work, or waits for a worker, before it sleeps.
 const SPIN: Duration = Duration::from_micros(50);
 /// Calls that workers can help at once. Any more run on their callers alone.
-const SLOTS: usize = u32::BITS as usize;
+const MAILBOXES: usize = u32::BITS as usize;
 
-struct Call<'a> {
+struct SharedCall<'a> {
     queue: &'a Queue,
     body: &'a (dyn Fn(&Jobs) + Sync),
     panic: Mutex<Option<Box<dyn Any + Send>>>,
@@ -26,8 +26,8 @@ struct Call<'a> {
 
 #[derive(Default)]
 #[repr(align(128))]
-struct Slot {
-    /// A `Call`, which lives while the slot is open and until the workers inside have left.
+struct Mailbox {
+    /// A `SharedCall`, which lives while the mailbox is open and until the workers inside have left.
     call: AtomicPtr<()>,
     /// Workers that are in the call, or are about to check that it is open.
     inside: AtomicUsize,
@@ -36,7 +36,7 @@ struct Slot {
     emptied: (Mutex<()>, Condvar),
 }
 
-impl Slot {
+impl Mailbox {
     fn leave(&self) {
         if self.inside.fetch_sub(1, SeqCst) == 1 && self.waiting.load(SeqCst) {
             drop(self.emptied.0.lock());
@@ -75,11 +75,11 @@ struct Worker {
 }
 
 pub(super) struct Pool {
-    /// A bit for each slot that a caller holds.
+    /// A bit for each mailbox that a caller holds.
     held: AtomicU32,
-    /// A bit for each slot whose call may have jobs left.
+    /// A bit for each mailbox whose call may have jobs left.
     open: AtomicU32,
-    slots: [Slot; SLOTS],
+    mailboxes: [Mailbox; MAILBOXES],
     workers: Box<[Worker]>,
 }
 
@@ -87,7 +87,7 @@ pub(super) struct Pool {
 pub(super) struct Seat {
     pool: &'static Pool,
     worker: usize,
-    slot: usize,
+    mailbox: usize,
 }
 
 impl Seat {
@@ -98,9 +98,9 @@ impl Seat {
 
     /// Whether moving to another call would share the workers more evenly.
     pub fn is_needed_elsewhere(&self) -> bool {
-        let Self { pool, slot, .. } = *self;
-        let other = pool.least_helped(pool.open.load(Relaxed) & !(1 << slot));
-        other.is_some_and(|other| pool.helpers(other) + 1 < pool.helpers(slot))
+        let Self { pool, mailbox, .. } = *self;
+        let other = pool.least_helped(pool.open.load(Relaxed) & !(1 << mailbox));
+        other.is_some_and(|other| pool.helpers(other) + 1 < pool.helpers(mailbox))
     }
 }
 
@@ -110,7 +110,7 @@ impl Pool {
         let pool: &Self = Box::leak(Box::new(Self {
             held: AtomicU32::new(0),
             open: AtomicU32::new(0),
-            slots: Default::default(),
+            mailboxes: Default::default(),
             workers: (1..threads).map(|_| Worker::default()).collect(),
         }));
         for worker in 0..pool.workers.len() {
@@ -131,15 +131,15 @@ impl Pool {
         let take_lowest = |held: u32| Some(held | held.checked_add(1)?);
         let held = self.held.fetch_update(SeqCst, SeqCst, take_lowest);
         let Ok(index) = held.map(u32::trailing_ones) else { return work() };
-        let (slot, bit) = (&self.slots[index as usize], 1 << index);
+        let (mailbox, bit) = (&self.mailboxes[index as usize], 1 << index);
 
-        let call = Call { queue, body, panic: Mutex::new(None) };
-        slot.call.store((&raw const call).cast_mut().cast(), SeqCst);
+        let call = SharedCall { queue, body, panic: Mutex::new(None) };
+        mailbox.call.store((&raw const call).cast_mut().cast(), SeqCst);
         self.open.fetch_or(bit, SeqCst);
         self.wake(1);
         let outcome = catch_unwind(AssertUnwindSafe(work));
         self.open.fetch_and(!bit, SeqCst);
-        slot.wait_until_empty();
+        mailbox.wait_until_empty();
         self.held.fetch_and(!bit, SeqCst);
 
         if let Some(payload) = outcome.err().or(call.panic.into_inner().ok().flatten()) {
@@ -155,13 +155,14 @@ impl Pool {
         sleepers.filter_map(|worker| worker.thread.get()).for_each(Thread::unpark);
     }
 
-    fn helpers(&self, slot: usize) -> usize {
-        self.slots[slot].inside.load(Relaxed)
+    fn helpers(&self, mailbox: usize) -> usize {
+        self.mailboxes[mailbox].inside.load(Relaxed)
     }
 
-    fn least_helped(&self, slots: u32) -> Option<usize> {
-        let all = 0..SLOTS - slots.leading_zeros() as usize;
-        all.filter(|slot| slots >> slot & 1 == 1).min_by_key(|&slot| self.helpers(slot))
+    fn least_helped(&self, mailboxes: u32) -> Option<usize> {
+        let all = 0..MAILBOXES - mailboxes.leading_zeros() as usize;
+        all.filter(|mailbox| mailboxes >> mailbox & 1 == 1)
+            .min_by_key(|&mailbox| self.helpers(mailbox))
     }
 
     fn serve(&'static self, worker: usize) {
@@ -172,11 +173,11 @@ impl Pool {
             match self.least_helped(self.open.load(SeqCst)) {
                 // A model's calls follow each other closely. A worker that left between two of
                 // them for a long call would be lost to that model for a whole job.
-                Some(slot) => {
-                    let seat = Seat { pool: self, worker, slot };
+                Some(mailbox) => {
+                    let seat = Seat { pool: self, worker, mailbox };
                     loop {
                         self.help(&seat);
-                        let reopened = || self.open.load(Relaxed) >> slot & 1 == 1;
+                        let reopened = || self.open.load(Relaxed) >> mailbox & 1 == 1;
                         if reopened() || !spin_until(reopened) {
                             break;
                         }
@@ -194,12 +195,13 @@ impl Pool {
     }
 
     fn help(&self, seat: &Seat) {
-        let (slot, bit) = (&self.slots[seat.slot], 1 << seat.slot);
-        let earlier = slot.inside.fetch_add(1, SeqCst);
+        let (mailbox, bit) = (&self.mailboxes[seat.mailbox], 1 << seat.mailbox);
+        let earlier = mailbox.inside.fetch_add(1, SeqCst);
         if self.open.load(SeqCst) & bit != 0 {
-            // SAFETY: the slot was open after this thread had counted itself in, so its caller has
+            // SAFETY: the mailbox was open after this thread had counted itself in, so its caller has
             // stored its call, and stays in `share` until this thread leaves.
-            let Call { queue, body, panic } = unsafe { &*slot.call.load(SeqCst).cast::<Call>() };
+            let SharedCall { queue, body, panic } =
+                unsafe { &*mailbox.call.load(SeqCst).cast::<SharedCall>() };
             if !queue.is_empty() {
                 self.wake(queue.count.saturating_sub(earlier + 2).min(2));
                 let jobs = Jobs { queue, seat: Some(seat) };
@@ -211,7 +213,7 @@ impl Pool {
                 self.open.fetch_and(!bit, SeqCst);
             }
         }
-        slot.leave();
+        mailbox.leave();
     }
 }
 

@@ -14,11 +14,11 @@ use crate::weights::ExpertWeights;
 
 impl Pass {
     pub fn backward(&self, saved: &Saved, grad: &Tensor, gradients: &mut Gradients) -> Result<()> {
-        let (slots, after) = (&self.slots, saved.after.as_ref());
+        let (pairs, after) = (&self.pairs, saved.after.as_ref());
         let grad = reshaped(grad, saved.xs.shape())?;
         if self.down.tracks_gradients() {
             let hidden = self.activate(saved, after, None)?.run()?;
-            slots.weight_gradients(&self.down, (&hidden, after), &grad, gradients)?;
+            pairs.weight_gradients(&self.down, (&hidden, after), &grad, gradients)?;
         }
         let weights = self.weights.as_ref().filter(|weights| weights.track_op());
         let first_is_trained = self.first.iter().any(ExpertWeights::tracks_gradients);
@@ -27,12 +27,12 @@ impl Pass {
         }
 
         let (mut of_projections, of_weights) = {
-            let of_hidden = slots.input_gradient(&self.down, &grad, slots.slots)?;
+            let of_hidden = pairs.input_gradient(&self.down, &grad, pairs.slots)?;
             let call = self.activate(saved, after, Some(&of_hidden))?;
-            (call.run()?, call.second((slots.tokens, slots.slots, 1).into())?)
+            (call.run()?, call.second((pairs.tokens, pairs.slots, 1).into())?)
         };
         if self.is_interleaved {
-            let halves = (slots.tokens, slots.slots, 2, self.down.dims().2);
+            let halves = (pairs.tokens, pairs.slots, 2, self.down.dims().2);
             of_projections =
                 reshaped(&reshaped(&of_projections, halves)?.t()?, of_projections.shape())?;
         }
@@ -42,7 +42,7 @@ impl Pass {
                 let dtype = if bias.dtype() == DType::F64 { DType::F32 } else { bias.dtype() };
                 let bias = copy::to_dtype(&bias.detach(), dtype)?.unsqueeze(1)?;
                 let bias = ExpertWeights::from_tensor(&bias)?.exact_activations(true);
-                let term = slots.product(&bias, &grad)?;
+                let term = pairs.product(&bias, &grad)?;
                 gradients.add(weights, || Ok(term));
             }
         }
@@ -52,10 +52,10 @@ impl Pass {
         for (index, matrices) in self.first.iter().enumerate() {
             let n = matrices.dims().1;
             let grad = of_projections.narrow(2, index * n, n)?;
-            slots.weight_gradients(matrices, (&inputs, None), &grad, gradients)?;
+            pairs.weight_gradients(matrices, (&inputs, None), &grad, gradients)?;
             if self.xs.track_op() || weights.is_some() {
-                let rows = if saved.before.is_some() { slots.slots } else { 1 };
-                let term = slots.input_gradient(matrices, &grad, rows)?;
+                let rows = if saved.before.is_some() { pairs.slots } else { 1 };
+                let term = pairs.input_gradient(matrices, &grad, rows)?;
                 of_inputs = Some(of_inputs.map_or(Ok(term.clone()), |sum: Tensor| sum + term)?);
             }
         }
@@ -66,7 +66,7 @@ impl Pass {
         }
         if let Some(before) = &saved.before {
             of_inputs =
-                slots.sum(&of_inputs, Some(before), (self.xs.shape(), DType::F32))?.run()?;
+                pairs.sum(&of_inputs, Some(before), (self.xs.shape(), DType::F32))?.run()?;
         }
         gradients.add(&self.xs, || Ok(of_inputs));
         Ok(())

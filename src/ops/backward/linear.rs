@@ -4,7 +4,7 @@ use candle_core::{DType, Result, Tensor};
 
 use super::dot_rows;
 use super::node::{Gradients, Value};
-use crate::ops::stepwise::{Slots, call, reshaped};
+use crate::ops::stepwise::{PairIds, call, reshaped};
 use crate::spec::{GradientSpec, InputGradientSpec, Operands, PairRows, WeightGradientSpec};
 use crate::tensors::copy;
 use crate::weights::ExpertWeights;
@@ -13,7 +13,7 @@ fn pair_rows(operands: &mut Operands, what: &str, tensor: &Tensor) -> Result<Pai
     Ok(PairRows { rows: operands.rows(what, tensor)?, per_token: tensor.dims()[1] })
 }
 
-impl Slots {
+impl PairIds {
     /// F32 `[T, inputs, K]`: the gradient of a product's input.
     pub(super) fn input_gradient(
         &self,
@@ -71,22 +71,22 @@ impl Slots {
         gradients: &mut Gradients,
     ) -> Result<()> {
         let kept = || (self.clone(), weights.clone(), xs.clone(), grad.clone());
-        let ((slots, w, x, g), (trained, is_transposed)) = (kept(), weights.trained());
+        let ((pairs, w, x, g), (trained, is_transposed)) = (kept(), weights.trained());
         gradients.add_to_weights(trained, move || {
             let (rows, columns) = if is_transposed { (&x, &g) } else { (&g, &x) };
-            slots.outer_sum(rows, columns, w.scales(), w.stored().dtype())
+            pairs.outer_sum(rows, columns, w.scales(), w.stored().dtype())
         });
         if let Some(scale) = weights.scales() {
-            let (slots, w, x, g) = kept();
+            let (pairs, w, x, g) = kept();
             gradients.add_to_weights(scale, move || {
-                let dots = dot_rows(&slots.product(&w.bare(), &x)?, &g)?;
-                slots.outer_sum(&dots, &slots.ones(&g)?, None, DType::F32)
+                let dots = dot_rows(&pairs.product(&w.bare(), &x)?, &g)?;
+                pairs.outer_sum(&dots, &pairs.ones(&g)?, None, DType::F32)
             });
         }
         if let Some(bias) = weights.biases() {
-            let (slots, g, gains) = (self.clone(), grad.clone(), gains.cloned());
+            let (pairs, g, gains) = (self.clone(), grad.clone(), gains.cloned());
             gradients.add_to_weights(bias, move || {
-                slots.outer_sum(&g, &gains.map_or_else(|| slots.ones(&g), Ok)?, None, DType::F32)
+                pairs.outer_sum(&g, &gains.map_or_else(|| pairs.ones(&g), Ok)?, None, DType::F32)
             });
         }
         let Some([a, b]) = weights.low_rank() else { return Ok(()) };
@@ -115,8 +115,8 @@ impl Slots {
         value.track(op, tracked, move |_, grad, gradients| {
             let grad = reshaped(grad, (self.tokens, self.slots, weights.dims().1))?;
             self.weight_gradients(&weights, (&rows, None), &grad, gradients)?;
-            let (slots, weights) = (self.clone(), weights.clone());
-            gradients.add(&xs, move || slots.input_gradient(&weights, &grad, inputs));
+            let (pairs, weights) = (self.clone(), weights.clone());
+            gradients.add(&xs, move || pairs.input_gradient(&weights, &grad, inputs));
             Ok(())
         })
     }

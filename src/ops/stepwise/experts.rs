@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::{Slots, call, reshaped};
+use super::{PairIds, call, reshaped};
 use crate::ops::backward::node::Value;
 use crate::ops::call::Call;
 use crate::spec::{Activation, ActivationSpec, GradientSpec, Operands};
@@ -11,7 +11,7 @@ use crate::weights::ExpertWeights;
 
 /// A validated pass through a set of experts.
 pub(in crate::ops) struct Pass {
-    pub slots: Slots,
+    pub pairs: PairIds,
     /// Gate and up, both in one, or up alone.
     pub first: Vec<ExpertWeights>,
     /// Both in one have their rows in turn, and not gate's first.
@@ -49,7 +49,7 @@ impl Saved {
 impl Pass {
     /// The weighted sum, in the shape of `xs`.
     pub fn run(self, dtype: DType) -> Result<Tensor> {
-        let Slots { op, tokens, slots, .. } = self.slots;
+        let PairIds { op, tokens, slots, .. } = self.pairs;
         let weights = self
             .weights
             .as_ref()
@@ -60,10 +60,10 @@ impl Pass {
         let mut saved = Saved { xs, before, after, projections: Vec::new() };
         let inputs = saved.inputs()?;
         for weights in &self.first {
-            saved.projections.push(self.slots.product(weights, &inputs)?);
+            saved.projections.push(self.pairs.product(weights, &inputs)?);
         }
-        let terms = self.slots.product(&self.down, &self.activate(&saved, None, None)?.run()?)?;
-        let sum = self.slots.sum(&terms, saved.after.as_ref(), (self.xs.shape(), dtype))?;
+        let terms = self.pairs.product(&self.down, &self.activate(&saved, None, None)?.run()?)?;
+        let sum = self.pairs.sum(&terms, saved.after.as_ref(), (self.xs.shape(), dtype))?;
 
         // The largest gradient comes first, while no other takes room beside it.
         let matrices = self.first.iter().chain([&self.down]).flat_map(ExpertWeights::tensors);
@@ -84,7 +84,7 @@ impl Pass {
         weights: Option<&Tensor>,
         grad: Option<&Tensor>,
     ) -> Result<Call> {
-        let (&Slots { op, tokens, slots, .. }, width) = (&self.slots, self.down.dims().2);
+        let (&PairIds { op, tokens, slots, .. }, width) = (&self.pairs, self.down.dims().2);
         let (gate, up) = match &saved.projections[..] {
             [gate, up] => (Some(gate.clone()), up.clone()),
             [up] if up.dims()[2] == width => (None, up.clone()),

@@ -11,7 +11,7 @@ use crate::spec::{GradientSpec, Operands, Spec, checked_shape};
 use crate::tensors::copy;
 
 pub(super) use experts::{Pass, Saved};
-pub(super) use product::Slots;
+pub(super) use product::PairIds;
 
 pub(super) fn call(spec: GradientSpec, operands: Operands, dims: &[usize]) -> Result<Call> {
     let shape = checked_shape(operands.op, dims)?;

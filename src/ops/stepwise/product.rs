@@ -13,7 +13,7 @@ use crate::weights::ExpertWeights;
 
 /// The matrix that each slot of each token picks.
 #[derive(Clone)]
-pub(in crate::ops) struct Slots {
+pub(in crate::ops) struct PairIds {
     pub op: &'static str,
     /// `[.., slots]`. `None` is one slot that picks matrix 0.
     pub ids: Option<Tensor>,
@@ -23,7 +23,7 @@ pub(in crate::ops) struct Slots {
     pub experts: usize,
 }
 
-impl Slots {
+impl PairIds {
     pub fn pairs(&self, operands: &mut Operands) -> Result<Pairs> {
         let &Self { tokens, slots, first_id, experts, .. } = self;
         let ids = operands.optional_rows("ids", self.ids.as_ref())?;

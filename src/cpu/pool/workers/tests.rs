@@ -34,7 +34,7 @@ fn occupy(pool: &Pool, begun: &AtomicUsize, then: impl Fn() -> bool + Sync) {
 #[test]
 fn each_job_runs_once_with_more_callers_than_slots() {
     let pool = Pool::start(4);
-    let (callers, all_in) = (SLOTS + 8, &std::sync::Barrier::new(SLOTS + 8));
+    let (callers, all_in) = (MAILBOXES + 8, &std::sync::Barrier::new(MAILBOXES + 8));
     thread::scope(|scope| {
         for _ in 0..callers {
             scope.spawn(move || {
