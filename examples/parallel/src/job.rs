@@ -1,9 +1,8 @@
 //! The ranks of one `mpirun`, and how a failure in one of them ends them all.
 
-use std::ops::Range;
 use std::{env, panic, process, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use candle_core::utils::get_num_threads;
 use mpi::collective::SystemOperation;
 use mpi::environment::Universe;
@@ -52,12 +51,6 @@ impl Job {
         let (rank, ranks) = (world.rank() as usize, world.size() as usize);
         let local_rank = world.split_shared(world.rank()).rank() as usize;
         Ok(Self { world, rank, ranks, local_rank, _universe: universe })
-    }
-
-    /// This rank's run of `count` experts. The runs differ in length by one at most.
-    pub fn share(&self, count: usize) -> Result<Range<usize>> {
-        ensure!(self.ranks <= count, "{} ranks are more than the {count} experts", self.ranks);
-        Ok(self.rank * count / self.ranks..(self.rank + 1) * count / self.ranks)
     }
 
     /// Rank 0's `value`.

@@ -12,9 +12,9 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use candle_core::Device;
-use candle_moe_ops::backend_name;
+use candle_moe_ops::{Checkpoint, backend_name};
 use clap::Parser;
-use generate::model::Model;
+use generate::model::{Model, Weights};
 use generate::request::Request;
 use generate::sampler::Sampler;
 use generate::source::{self, Source, Vocabulary};
@@ -49,6 +49,8 @@ fn main() -> ExitCode {
 struct Inputs {
     device: Device,
     source: Box<dyn Source>,
+    /// With this rank's share of each layer's experts.
+    weights: Box<dyn Weights>,
     vocabulary: Vocabulary,
     prompt: Vec<u32>,
 }
@@ -59,7 +61,7 @@ fn run(args: Args) -> Result<()> {
     let early = job.agree((job.local_rank == 0).then(|| open(&job, &args)).transpose());
     let inputs = job.agree(early.map_or_else(|| open(&job, &args), Ok));
     let all_reduce = Rc::new(job.or_abort(AllReduce::new(&job, &inputs.device))?);
-    let (model, summary) = job.agree(load(&job, &args, &inputs, &all_reduce));
+    let (model, summary) = job.agree(load(&job, &inputs, &all_reduce));
     note(summary);
     job.or_abort(generate(&job, &args, &inputs, &model))
 }
@@ -74,26 +76,25 @@ fn open(job: &Job, args: &Args) -> Result<Inputs> {
     let vocabulary = source.vocabulary()?;
     let prompt = request.tokens(&*source, &vocabulary)?;
     // This fetches the files and reads no weight.
-    source.weights(request.format, &device)?;
-    Ok(Inputs { device, source, vocabulary, prompt })
+    let share = Checkpoint::options().shard(job.rank, job.ranks);
+    let weights = source.weights_with(share, request.format, &device)?;
+    Ok(Inputs { device, source, weights, vocabulary, prompt })
 }
 
 /// The model with this rank's experts, and a line that describes it.
 fn load(
     job: &Job,
-    args: &Args,
-    Inputs { device, source, .. }: &Inputs,
+    Inputs { device, source, weights, .. }: &Inputs,
     all_reduce: &Rc<AllReduce>,
 ) -> Result<(Model, String)> {
-    let weights = source.weights(args.request.format, device)?;
-    let mut shares = BTreeSet::new();
-    let model = Model::load_with(source.config(), &*weights, device, |layer| {
-        let Some(count) = weights.expert_count(layer)? else {
-            return Ok(Box::new(weights.feed_forward(layer)?));
-        };
-        let share = job.share(count)?;
-        shares.insert(format!("experts {share:?} of {count}; "));
-        let shard = weights.shard(layer, share)?;
+    let (checkpoint, mut shares) = (weights.checkpoint(), BTreeSet::new());
+    let model = Model::load_with(source.config(), &**weights, device, |layer| {
+        let (shard, count) = (weights.feed_forward(layer)?, checkpoint.expert_count(layer)?);
+        // Every rank has all of a dense MLP.
+        if count == 0 {
+            return Ok(Box::new(shard));
+        }
+        shares.insert(format!("experts {:?} of {count}; ", checkpoint.expert_ids(layer)?));
         Ok(Box::new(SpreadLayer { shard, all_reduce: all_reduce.clone() }))
     })?;
     let memory = resident::bytes("RssAnon")

@@ -9,11 +9,9 @@ mod config;
 mod layers;
 mod rowwise;
 
-use std::ops::Range;
-
 use anyhow::{Result, ensure};
 use candle_core::{Device, Module, Tensor};
-use candle_moe_ops::{ExpertWeights, MoeLayer};
+use candle_moe_ops::{Checkpoint, ExpertWeights, MoeLayer};
 use indicatif::ProgressIterator;
 
 use attention::{Attention, Rotation};
@@ -27,6 +25,7 @@ const BATCH: usize = 512;
 
 /// Where a model's weights come from. Names are GGUF's, such as `blk.0.attn_q.weight`.
 pub trait Weights {
+    fn checkpoint(&self) -> &Checkpoint;
     fn contains(&self, name: &str) -> bool;
     /// A norm's weights or a bias, as F32 on the model's device.
     fn vector(&self, name: &str) -> Result<Tensor>;
@@ -36,13 +35,9 @@ pub trait Weights {
     fn embeddings(&self) -> Result<ExpertWeights>;
     /// A layer's feed-forward block.
     fn feed_forward(&self, layer: usize) -> Result<MoeLayer>;
-    /// How many experts that block has; `None` if it is a dense MLP.
-    fn expert_count(&self, layer: usize) -> Result<Option<usize>>;
-    /// That block with only these experts.
-    fn shard(&self, layer: usize, experts: Range<usize>) -> Result<MoeLayer>;
 }
 
-struct Block {
+struct DecoderLayer {
     attention_norm: RmsNorm,
     attention: Attention,
     moe_norm: RmsNorm,
@@ -53,7 +48,7 @@ pub struct Model {
     config: Config,
     device: Device,
     embedding: Embedding,
-    blocks: Vec<Block>,
+    blocks: Vec<DecoderLayer>,
     norm: RmsNorm,
     head: Projection,
 }
@@ -73,7 +68,7 @@ impl Model {
         config.check()?;
         let norm = |name: &str| RmsNorm::load(weights, name, config.hidden, config.norm_epsilon);
         let blocks = (0..config.layers).progress().map(|layer| {
-            Ok(Block {
+            Ok(DecoderLayer {
                 attention_norm: norm(&format!("blk.{layer}.attn_norm"))?,
                 attention: Attention::load(config, weights, layer, device)?,
                 moe_norm: norm(&format!("blk.{layer}.ffn_norm"))?,

@@ -1,22 +1,21 @@
-//! A GGUF file: its metadata, tokenizer and weights.
+//! A GGUF file: its metadata and its tokenizer.
 
 use std::collections::HashMap;
-use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::quantized::gguf_file::{Content, Value, VersionedMagic};
 use candle_core::quantized::tokenizer::TokenizerFromGguf;
-use candle_core::{DType, Device, Tensor};
-use candle_moe_ops::{ExpertWeights, Format, Gguf, MoeLayer};
+use candle_moe_ops::Gguf;
 use tokenizers::Tokenizer;
 use tokenizers::pre_tokenizers::{byte_level::ByteLevel, digits::Digits, sequence::Sequence};
 
 use super::{Source, Vocabulary};
 use crate::chat::ChatTemplate;
-use crate::model::{Config, Family, Weights};
+use crate::model::{Config, Family};
 
 pub struct GgufModel {
+    path: PathBuf,
     file: Gguf,
     config: Config,
 }
@@ -80,7 +79,7 @@ fn config(file: &Gguf) -> Result<Config> {
 impl GgufModel {
     pub fn open(path: &Path) -> Result<Self> {
         let file = Gguf::open(path)?;
-        Ok(Self { config: config(&file)?, file })
+        Ok(Self { path: path.to_owned(), config: config(&file)?, file })
     }
 
     fn token_id(&self, role: &str) -> Option<usize> {
@@ -137,66 +136,7 @@ impl Source for GgufModel {
         })
     }
 
-    fn weights(&self, format: Option<Format>, device: &Device) -> Result<Box<dyn Weights + '_>> {
-        ensure!(format.is_none(), "--format is for safetensors: a GGUF file runs as it is stored");
-        Ok(Box::new(GgufWeights { file: &self.file, config: &self.config, device: device.clone() }))
-    }
-}
-
-struct GgufWeights<'a> {
-    file: &'a Gguf,
-    config: &'a Config,
-    device: Device,
-}
-
-impl GgufWeights<'_> {
-    /// Granite's files order each head's queries and keys so that the rotation pairs neighbours.
-    /// For such a tensor, this gives the stored row for each of transformers' rows.
-    fn row_order(&self, name: &str, rows: usize) -> Option<impl Iterator<Item = usize>> {
-        let (size, half) = (self.config.head_dim, self.config.head_dim / 2);
-        let rotated = name.contains(".attn_q.") || name.contains(".attn_k.");
-        (self.config.family == Family::Granite && rotated && rows.is_multiple_of(size)).then(|| {
-            (0..rows).map(move |row| row / size * size + row % half * 2 + row % size / half)
-        })
-    }
-}
-
-impl Weights for GgufWeights<'_> {
-    fn contains(&self, name: &str) -> bool {
-        self.file.contains(name)
-    }
-
-    fn vector(&self, name: &str) -> Result<Tensor> {
-        let vector = self.file.tensor(name, &self.device)?.to_dtype(DType::F32)?;
-        let Some(order) = self.row_order(name, vector.dim(0)?) else { return Ok(vector) };
-        Ok(vector
-            .index_select(&Tensor::from_iter(order.map(|row| row as u32), &self.device)?, 0)?)
-    }
-
-    fn matrix(&self, name: &str) -> Result<ExpertWeights> {
-        let matrix = self.file.experts(name, &self.device)?;
-        let Some(order) = self.row_order(name, matrix.dims().1) else { return Ok(matrix) };
-        let bytes = matrix.to_bytes()?;
-        let len = bytes.len() / matrix.dims().1.max(1);
-        let rows: Vec<_> = order.map(|row| &bytes[row * len..][..len]).collect();
-        Ok(ExpertWeights::from_bytes(&rows.concat(), matrix.format(), matrix.dims(), &self.device)?)
-    }
-
-    fn embeddings(&self) -> Result<ExpertWeights> {
-        Ok(self.file.experts("token_embd.weight", &Device::Cpu)?)
-    }
-
-    fn feed_forward(&self, layer: usize) -> Result<MoeLayer> {
-        Ok(MoeLayer::from_gguf(self.file, layer, &self.device)?)
-    }
-
-    fn expert_count(&self, _layer: usize) -> Result<Option<usize>> {
-        let architecture = text(self.file, "general.architecture").unwrap_or_default();
-        let key = format!("{architecture}.expert_count");
-        Ok(Some(integer(self.file, &key).with_context(|| format!("no {key}"))?))
-    }
-
-    fn shard(&self, layer: usize, experts: Range<usize>) -> Result<MoeLayer> {
-        Ok(MoeLayer::from_gguf_shard(self.file, layer, experts.start, experts.len(), &self.device)?)
+    fn fetch_weights(&self) -> Result<PathBuf> {
+        Ok(self.path.clone())
     }
 }

@@ -1,21 +1,22 @@
 //! Where a model comes from: the hub, a folder or a GGUF file.
 
-mod checkpoint;
 mod files;
+mod folder;
 mod gguf;
-mod safetensors;
+mod weights;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result, ensure};
 use candle_core::Device;
-use candle_moe_ops::Format;
+use candle_moe_ops::{Checkpoint, CheckpointOptions, Format};
 use tokenizers::Tokenizer;
 
 use crate::chat::ChatTemplate;
 use crate::model::{Config, Weights};
-use checkpoint::Checkpoint;
 use files::Files;
+use folder::FolderModel;
+use weights::CheckpointWeights;
 
 pub struct Vocabulary {
     pub tokenizer: Tokenizer,
@@ -39,8 +40,23 @@ pub trait Source {
     fn config(&self) -> &Config;
     fn vocabulary(&self) -> Result<Vocabulary>;
     fn chat_template(&self) -> Result<ChatTemplate>;
+    /// The folder or the file that has the weights, once they are on disk.
+    fn fetch_weights(&self) -> Result<PathBuf>;
+
     /// The weights, converted to `format` as they load if one is given.
-    fn weights(&self, format: Option<Format>, device: &Device) -> Result<Box<dyn Weights + '_>>;
+    fn weights(&self, format: Option<Format>, device: &Device) -> Result<Box<dyn Weights>> {
+        self.weights_with(Checkpoint::options(), format, device)
+    }
+
+    /// The same, with further `options`.
+    fn weights_with(
+        &self,
+        options: CheckpointOptions,
+        format: Option<Format>,
+        device: &Device,
+    ) -> Result<Box<dyn Weights>> {
+        Ok(Box::new(CheckpointWeights::open(self, options, format, device)?))
+    }
 }
 
 /// Opens a GGUF file, a folder, or, if no such path exists, a hub id of the form `owner/name`.
@@ -51,12 +67,12 @@ pub fn open(model: &str) -> Result<Box<dyn Source>> {
             return Ok(Box::new(gguf::GgufModel::open(path)?));
         }
         if path.is_dir() {
-            return Ok(Box::new(Checkpoint::open(Files::Folder(path.into()))?));
+            return Ok(Box::new(FolderModel::open(Files::Folder(path.into()))?));
         }
         ensure!(!model.ends_with(".gguf"), "no such file");
         let (owner, name) =
             hub_id(model).context("no such file or folder, and no owner/name id")?;
-        Ok(Box::new(Checkpoint::open(Files::hub(owner, name)?)?))
+        Ok(Box::new(FolderModel::open(Files::hub(owner, name)?)?))
     };
     open().with_context(|| format!("cannot open the model `{model}`"))
 }

@@ -1,25 +1,22 @@
-//! A Hugging Face checkpoint's JSON files.
+//! A Hugging Face model's JSON files.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Context, Error, Result, bail, ensure};
-use candle_core::Device;
-use candle_moe_ops::{Format, MoeConfig};
+use candle_moe_ops::MoeConfig;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::files::{Files, read};
-use super::safetensors::Safetensors;
 use super::{Source, Vocabulary};
 use crate::chat::ChatTemplate;
-use crate::model::{Config, Family, Weights};
+use crate::model::{Config, Family};
 
-pub struct Checkpoint {
+pub struct FolderModel {
     files: Files,
     json: Value,
     config: Config,
-    moe: MoeConfig,
 }
 
 /// The keys of `config.json` that shape the model outside its MoE blocks.
@@ -76,7 +73,7 @@ fn config(json: &Value) -> Result<Config> {
     })
 }
 
-impl Checkpoint {
+impl FolderModel {
     pub fn open(files: Files) -> Result<Self> {
         let text = read(files.require(&["config.json"])?)?;
         // Python writes these words for floats that JSON lacks. No key that is read here can hold one.
@@ -84,7 +81,9 @@ impl Checkpoint {
             text.replace("-Infinity", "null").replace("Infinity", "null").replace("NaN", "null");
         let json = serde_json::from_str(&strict).context("config.json")?;
         let config = config(&json).context("config.json")?;
-        Ok(Self { files, json, config, moe: MoeConfig::from_json(&text)? })
+        // A config that the loader would refuse is refused before the weights download.
+        MoeConfig::from_json(&text)?;
+        Ok(Self { files, json, config })
     }
 
     /// A JSON file, or null if there is none.
@@ -95,20 +94,21 @@ impl Checkpoint {
             .context(name)
     }
 
-    fn shards(&self) -> Result<Vec<PathBuf>> {
+    /// Downloads the safetensors files that the cache lacks.
+    fn download(&self) -> Result<()> {
         const INDEX: &str = "model.safetensors.index.json";
         let path = self.files.require(&["model.safetensors", INDEX])?;
         if !path.ends_with(INDEX) {
-            return Ok(vec![path]);
+            return Ok(());
         }
         let index: Value = serde_json::from_str(&read(path)?).context(INDEX)?;
         let map = index["weight_map"].as_object().context("missing `weight_map`").context(INDEX)?;
         let names: BTreeSet<_> = map.values().filter_map(Value::as_str).collect();
-        names.into_iter().map(|name| self.files.require(&[name])).collect()
+        names.into_iter().try_for_each(|name| self.files.require(&[name]).map(drop))
     }
 }
 
-impl Source for Checkpoint {
+impl Source for FolderModel {
     fn config(&self) -> &Config {
         &self.config
     }
@@ -136,8 +136,10 @@ impl Source for Checkpoint {
         Ok(ChatTemplate { jinja, bos_token: token("bos_token"), eos_token: token("eos_token") })
     }
 
-    fn weights(&self, format: Option<Format>, device: &Device) -> Result<Box<dyn Weights + '_>> {
-        let (shards, family) = (self.shards()?, self.config.family);
-        Ok(Box::new(Safetensors::open(&shards, family, self.moe.clone(), format, device)?))
+    fn fetch_weights(&self) -> Result<PathBuf> {
+        if let Files::Hub(_) = self.files {
+            self.download()?;
+        }
+        Ok(self.files.require(&["config.json"])?.with_file_name(""))
     }
 }
