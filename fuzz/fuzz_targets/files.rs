@@ -1,16 +1,17 @@
-//! What the crate parses. An input is a GGUF header or a `config.json` if it starts like one, and
-//! otherwise a shape and blocks for `from_bytes`. Any of them may be refused, but none may panic.
+//! What the crate parses. An input is a GGUF header, a `config.json`, an index of shards or a
+//! safetensors header if it starts like one, and otherwise a shape and blocks for `from_bytes`. Any
+//! of them may be refused, but none may panic.
 #![no_main]
 
-
 use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use support::formats::{FORMATS, block_len, stored_bytes};
 use candle_core::{DType, Device, Module, Result, Tensor};
-use candle_moe_ops::{ExpertWeights, Format, Gguf, MoeConfig, MoeLayer, mul_mat_id};
+use candle_moe_ops::{Checkpoint, ExpertWeights, Format, Gguf, MoeConfig, MoeLayer, mul_mat_id};
 use candle_nn::VarBuilder;
 use serde_json::Value;
+use support::formats::{FORMATS, block_len, stored_bytes};
 
 const CPU: &Device = &Device::Cpu;
 /// The layer that each fixture keeps.
@@ -21,11 +22,15 @@ const DATA_BYTES: usize = 32 << 10;
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _refusal = match bytes {
         [b'G', b'G', ..] => gguf(bytes, 0).or_else(|_| gguf(bytes, DATA_BYTES)),
+        [b'{' | 0xef, ..] if bytes.windows(10).any(|word| word == b"weight_map") => index(bytes),
+        [_, _, 0, 0, 0, 0, 0, 0, b'{', ..] => safetensors(bytes),
         [b'{' | 0xef, ..] => config(&String::from_utf8_lossy(bytes)),
         &[format, experts, n, k, ref blocks @ ..] => weights(format, [experts, n, k], blocks),
         _ => Ok(()),
     };
 });
+
+static FOLDER: LazyLock<tempfile::TempDir> = LazyLock::new(|| tempfile::tempdir().unwrap());
 
 /// A layer that has loaded must run.
 fn run(layer: &MoeLayer, hidden: usize) {
@@ -35,7 +40,6 @@ fn run(layer: &MoeLayer, hidden: usize) {
 
 /// With `padding` for its tensors, an input can be all header.
 fn gguf(bytes: &[u8], padding: usize) -> Result<()> {
-    static FOLDER: LazyLock<tempfile::TempDir> = LazyLock::new(|| tempfile::tempdir().unwrap());
     let path = FOLDER.path().join("model-00001-of-00002.gguf");
     std::fs::write(&path, [bytes, &vec![0x3c; padding]].concat()).unwrap();
     let file = Gguf::open(&path)?;
@@ -50,17 +54,66 @@ fn gguf(bytes: &[u8], padding: usize) -> Result<()> {
     for layer in layers.iter().flatten() {
         run(layer, file.tensor(&format!("blk.{LAYER}.ffn_gate_inp.weight"), CPU)?.dim(1)?);
     }
+    read_all(&path, None)
+}
+
+/// Reads all that the checkpoint at `path` offers, and runs its layer if `hidden` is known.
+fn read_all(path: &Path, hidden: Option<usize>) -> Result<()> {
+    for options in [Checkpoint::options(), Checkpoint::options().dtype(DType::F16).shard(1, 2)] {
+        let checkpoint = options.open(path)?;
+        let _ = (checkpoint.layer_count(), checkpoint.expert_ids(usize::MAX));
+        for name in checkpoint.names() {
+            let _ = (checkpoint.tensor(&name, CPU), checkpoint.weights(&name, CPU));
+        }
+        if let (Ok(Some(layer)), Some(hidden)) = (checkpoint.moe_layer(LAYER, CPU), hidden) {
+            run(&layer, hidden);
+        }
+    }
     Ok(())
 }
 
+/// A header, with as much data as its last offset asks for, beside the config of each fixture that
+/// has its last tensor.
+fn safetensors(bytes: &[u8]) -> Result<()> {
+    let end = (8 + usize::from(u16::from_le_bytes([bytes[0], bytes[1]]))).min(bytes.len());
+    let header = serde_json::from_slice::<Value>(&bytes[8..end]).unwrap_or_default();
+    let tensors = || header.as_object().into_iter().flatten();
+    let data = tensors().filter_map(|(_, info)| info["data_offsets"][1].as_u64()).max();
+    let data = vec![0x3c; data.unwrap_or(0).min(1 << 20) as usize];
+    let folder = FOLDER.path().join("single");
+    std::fs::create_dir_all(&folder)?;
+    std::fs::write(folder.join("model.safetensors"), [&bytes[..end], &data].concat())?;
+    let last = tensors().next_back().map_or("", |(name, _)| name);
+    let all = FIXTURES.values().flatten();
+    let fitting = all.filter(|fixture| fixture.block.root().contains_tensor(last));
+    for Fixture { folder: original, hidden, .. } in fitting.chain(&FIXTURES["mixtral"]) {
+        std::fs::copy(original.join("config.json"), folder.join("config.json"))?;
+        read_all(&folder, Some(*hidden))?;
+    }
+    Ok(())
+}
+
+/// An index for Mixtral's two files, which have no tensor in common.
+fn index(bytes: &[u8]) -> Result<()> {
+    let (fixture, folder) = (&FIXTURES["mixtral"][0], FOLDER.path().join("sharded"));
+    if std::fs::create_dir(&folder).is_ok() {
+        for name in ["config.json", "saved.safetensors", "outputs.safetensors"] {
+            std::fs::copy(fixture.folder.join(name), folder.join(name))?;
+        }
+    }
+    std::fs::write(folder.join("model.safetensors.index.json"), bytes)?;
+    read_all(&folder, Some(fixture.hidden))
+}
+
 /// A fixture's block, and the size of its input.
-struct Checkpoint {
+struct Fixture {
+    folder: PathBuf,
     block: VarBuilder<'static>,
     hidden: usize,
 }
 
 /// By `model_type`.
-static CHECKPOINTS: LazyLock<HashMap<String, Vec<Checkpoint>>> = LazyLock::new(|| {
+static FIXTURES: LazyLock<HashMap<String, Vec<Fixture>>> = LazyLock::new(|| {
     let mut all = HashMap::<_, Vec<_>>::new();
     let models = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/models");
     for folder in std::fs::read_dir(models).unwrap().map(|entry| entry.unwrap().path()) {
@@ -71,12 +124,11 @@ static CHECKPOINTS: LazyLock<HashMap<String, Vec<Checkpoint>>> = LazyLock::new(|
         let tensors =
             candle_core::safetensors::load(folder.join("saved.safetensors"), CPU).unwrap();
         let prefix = case["prefixes"]["saved.safetensors"].as_str().unwrap();
-        all.entry(config["model_type"].as_str().unwrap().to_owned()).or_default().push(
-            Checkpoint {
-                block: VarBuilder::from_tensors(tensors, DType::F32, CPU).pp(prefix),
-                hidden: text["hidden_size"].as_u64().unwrap() as usize,
-            },
-        );
+        all.entry(config["model_type"].as_str().unwrap().to_owned()).or_default().push(Fixture {
+            folder,
+            block: VarBuilder::from_tensors(tensors, DType::F32, CPU).pp(prefix),
+            hidden: text["hidden_size"].as_u64().unwrap() as usize,
+        });
     }
     all
 });
@@ -86,8 +138,8 @@ fn config(text: &str) -> Result<()> {
     let _ = (config.expert_count(), config.layer(0), config.layer(usize::MAX));
     let config = config.layer(LAYER).unwrap_or(config);
     let config = if text.len() % 4 == 0 { config.quantize(Format::BF16) } else { config };
-    let names = text.split('"').filter_map(|name| CHECKPOINTS.get(name));
-    for Checkpoint { block, hidden } in names.take(1).flatten() {
+    let names = text.split('"').filter_map(|name| FIXTURES.get(name));
+    for Fixture { block, hidden, .. } in names.take(1).flatten() {
         if let Ok(layer) = MoeLayer::load(&config, block.clone()) {
             run(&layer, *hidden);
         }
