@@ -28,24 +28,39 @@ fn move_block<const PACK: bool>(format: Format, lane: usize, from: &[u8], to: &m
         let in_panel = PANEL_ROWS * offset + lane * unit;
         if PACK { (offset, in_panel) } else { (in_panel, offset) }
     };
-    let mut copy = |offset: usize, unit: usize, high_bits: bool| {
-        let (source, target) = places(offset, unit);
-        let (from, to) = (&from[source..source + unit], &mut to[target..target + unit]);
-        if high_bits {
-            let bits = u32::from_le_bytes([from[0], from[1], from[2], from[3]]);
-            let bits = if PACK { spread_high_bits(bits) } else { gather_high_bits(bits) };
-            to.copy_from_slice(&bits.to_le_bytes());
-        } else {
-            to.copy_from_slice(from);
-        }
-    };
     let mut offset = 0;
     for &field in format.description().fields {
+        let mut copy = |unit: usize| {
+            let (source, target) = places(offset, unit);
+            to[target..][..unit].copy_from_slice(&from[source..][..unit]);
+        };
         match field {
-            Field::Byte => copy(offset, 1, false),
-            Field::Half => copy(offset, 2, false),
-            Field::HighBits => copy(offset, 4, true),
-            Field::Words(count) => (0..count).for_each(|word| copy(offset + 4 * word, 4, false)),
+            Field::Byte => copy(1),
+            Field::Half => copy(2),
+            Field::HighBits => {
+                let (source, target) = places(offset, 4);
+                let bits = u32::from_le_bytes(from[source..].as_chunks().0[0]);
+                let bits = if PACK { spread_high_bits(bits) } else { gather_high_bits(bits) };
+                to[target..][..4].copy_from_slice(&bits.to_le_bytes());
+            }
+            // Words are most of a block, and these loops need no bounds checks.
+            Field::Words(count) if PACK => {
+                let lines = to[PANEL_ROWS * offset..]
+                    .as_chunks_mut::<4>()
+                    .0
+                    .as_chunks_mut::<PANEL_ROWS>()
+                    .0;
+                for (line, word) in lines.iter_mut().zip(&from[offset..].as_chunks().0[..count]) {
+                    line[lane % PANEL_ROWS] = *word;
+                }
+            }
+            Field::Words(count) => {
+                let lines =
+                    from[PANEL_ROWS * offset..].as_chunks::<4>().0.as_chunks::<PANEL_ROWS>().0;
+                for (line, word) in lines.iter().zip(&mut to[offset..].as_chunks_mut().0[..count]) {
+                    *word = line[lane % PANEL_ROWS];
+                }
+            }
         }
         offset += field.bytes();
     }
