@@ -118,7 +118,7 @@ impl<'a> MatrixReader<'a> {
     pub fn read(&self, place: &Place, layout: &Layout) -> Result<(Vec<ExpertWeights>, bool)> {
         let (ids, is_each) = (self.ids(place), matches!(place, Place::Each(..)));
         // The checkpoint vouches for the config's sizes before anything that large is allocated.
-        let mut names = ids.clone().filter(|_| is_each).map(|expert| place.name(expert));
+        let mut names = if is_each { ids.clone() } else { 0..0 }.map(|expert| place.name(expert));
         if let Some(name) = names.find(|name| !packing::contains(self.source, name)) {
             bail!("missing tensor {name}")
         }

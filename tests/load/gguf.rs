@@ -83,6 +83,7 @@ fn a_tensor_that_cannot_be_read_fails_alone() -> Result<()> {
     file.put_bytes("low", &[1, 256], 16, vec![0; 66]);
     file.put_bytes("new", &[1, 256], 999, vec![0; 7]);
     file.put_bytes("empty", &[0, 4], 0, vec![]);
+    file.put_bytes("endless", &[1 << 50, 0, 4], 0, vec![]);
     file.put("norm", &random(0, &[5])?)?;
     let opened = file.open()?;
     assert!(opened.contains("low") && !opened.contains("absent"));
@@ -94,6 +95,7 @@ fn a_tensor_that_cannot_be_read_fails_alone() -> Result<()> {
     assert_refused(opened.experts("norm", CPU), &["norm", "[5]"]);
     assert_eq!(opened.tensor("empty", CPU)?.dims(), [0, 4]);
     assert_eq!(opened.experts("empty", CPU)?.dims(), (1, 0, 4));
+    assert_eq!(opened.experts("endless", CPU)?.dims(), (1 << 50, 0, 4));
     assert_close(&opened.tensor("norm", CPU)?, &random(0, &[5])?, 0.0)
 }
 
