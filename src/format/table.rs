@@ -245,6 +245,7 @@ impl Format {
         Self::ALL.iter().copied()
     }
 
+    #[allow(dead_code, reason = "a build for the CPU alone has no device code")]
     pub(crate) const fn identifier(self) -> &'static str {
         Self::IDENTIFIERS[self as usize]
     }
