@@ -11,6 +11,7 @@ assert_quantised!(|format| CHUNK.is_multiple_of(format.block_len()), "a chunk is
 
 /// # Safety
 /// `product`'s panels of `U` are readable, and its `xs` are rows of `Inputs` in `InputEncoding::F32`.
+#[inline(never)]
 pub(super) unsafe fn multiply<S: Simd, U: Unpack>(s: S, product: Product, out: &mut [Lanes]) {
     out.fill(Lanes::ZERO);
     let (panels, xs) = (product.panels(), product.xs);

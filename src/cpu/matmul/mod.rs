@@ -191,6 +191,7 @@ impl Slice<'_> {
             xs,
             next,
         };
+        // Kernels with large buffers are never inlined: each call would probe their stack pages.
         // SAFETY: the rows lie within the matrices, the caller vouches for `xs`, and each kernel
         // gets the format and encoding that it is for.
         unsafe {

@@ -214,6 +214,7 @@ unsafe fn add_chunk<S: Simd, U: Unpack, const T: usize>(
 
 /// # Safety
 /// As [`multiply`].
+#[inline(never)]
 unsafe fn staged<S: Simd, U: Unpack, const P: usize>(s: S, product: Product, out: &mut [Lanes]) {
     const { assert!((STAGED_RUNS / P).is_multiple_of(U::RUNS)) };
     let (stride, xs) = (product.panels(), product.xs);

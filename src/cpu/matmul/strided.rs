@@ -48,6 +48,7 @@ impl Columns {
     ///
     /// # Safety
     /// The columns lie within a live buffer of `dtype`, and each of `xs` has `k` f32.
+    #[inline(never)]
     pub unsafe fn multiply<S: Simd>(self, s: S, xs: &[*const u8], out: &mut [Lanes]) {
         let vectors = self.rows.div_ceil(LANES);
         // The lanes between interleaved rows are multiplied too, and dropped at the end.
