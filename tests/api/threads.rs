@@ -167,31 +167,37 @@ fn the_thread_count_is_what_was_asked_up_to_the_usable_cores() {
     }
 }
 
-/// Binds a thread to the core that this one is on. 0 is this thread.
+/// Binds `threads` to the core that this thread is on.
 #[cfg(target_os = "linux")]
-fn bind(thread: u32) {
+fn bind(threads: &[u32]) {
     // SAFETY: an empty set is all zeros, and the call reads a whole one.
     unsafe {
         let mut set = std::mem::zeroed();
         libc::CPU_SET(libc::sched_getcpu() as usize, &mut set);
-        assert_eq!(libc::sched_setaffinity(thread as libc::pid_t, size_of_val(&set), &set), 0);
+        for &thread in threads {
+            assert_eq!(libc::sched_setaffinity(thread as libc::pid_t, size_of_val(&set), &set), 0);
+        }
     }
 }
 
 #[cfg(target_os = "linux")]
 #[test]
-fn the_cores_of_the_process_count_and_not_those_of_the_first_caller() {
-    let cores = std::thread::available_parallelism().unwrap().get();
-    for (asked, whole_process) in [("4096", false), ("4097", true)] {
-        let got = in_child(&[("CANDLE_NUM_THREADS", asked)], || {
+fn binding_the_process_to_a_core_gives_one_thread_and_binding_one_thread_does_not() {
+    let (cores, caller, main) =
+        (std::thread::available_parallelism().unwrap().get(), 0, std::process::id());
+    for (case, bound, expected) in [
+        ("caller", vec![caller], cores),
+        ("main", vec![main], cores),
+        ("both", vec![caller, main], 1),
+    ] {
+        let got = in_child(&[("CANDLE_NUM_THREADS", "4096"), ("BOUND", case)], || {
             let caller = std::thread::spawn(move || {
-                bind(if whole_process { std::process::id() } else { 0 });
+                bind(&bound);
                 hooks::cpu_threads()
             });
             Ok(caller.join().unwrap().to_string())
         });
-        let expected = if whole_process { 1 } else { cores };
-        assert!(got.as_ref().is_none_or(|got| *got == expected.to_string()), "{got:?}");
+        assert!(got.as_ref().is_none_or(|got| *got == expected.to_string()), "{case}: {got:?}");
     }
 }
 

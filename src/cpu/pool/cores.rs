@@ -22,16 +22,20 @@ fn usable() -> usize {
     probe.ok().and_then(|probe| probe.join().ok()).unwrap_or(1)
 }
 
-/// Lets this new thread run where the main thread may, unless candle's settings choose its cores.
-/// It has inherited the affinity of the first caller, which a server may have bound to one core.
+/// Lets this new thread run where the first caller or the main thread may, since a program may
+/// bind either to one core. candle's settings, if any, choose its cores instead.
 pub(super) fn place_worker() {
     #[cfg(all(target_os = "linux", not(miri)))]
     // SAFETY: an empty set is all zeros, and each call gets a whole one with its size.
     unsafe {
-        let mut cores: libc::cpu_set_t = std::mem::zeroed();
-        if libc::sched_getaffinity(libc::getpid(), size_of_val(&cores), &mut cores) == 0 {
-            libc::sched_setaffinity(0, size_of_val(&cores), &cores);
-        }
+        let [mut cores, main] = [0, libc::getpid()].map(|thread| {
+            let mut cores: libc::cpu_set_t = std::mem::zeroed();
+            libc::sched_getaffinity(thread, size_of_val(&cores), &mut cores);
+            cores
+        });
+        let of_main = (0..8 * size_of_val(&main)).filter(|&core| libc::CPU_ISSET(core, &main));
+        of_main.for_each(|core| libc::CPU_SET(core, &mut cores));
+        libc::sched_setaffinity(0, size_of_val(&cores), &cores);
     }
     utils::set_thread_affinity();
 }
