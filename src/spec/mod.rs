@@ -19,7 +19,7 @@ pub(crate) use gradient::{
     SlotSumSpec, SoftmaxGradientSpec, SoftmaxOperand, WeightGradientSpec,
 };
 pub(crate) use matmul::{Matrices, MulMatIdSpec, count_inputs, count_tokens};
-pub(crate) use operands::{Operands, Rows, share_storage};
+pub(crate) use operands::{Operands, Rows, share_storage, storage_key};
 pub use router::{GroupScore, Scoring};
 pub(crate) use router::{Groups, RouterOptions, RouterSpec};
 pub use softmax::NonFinite;

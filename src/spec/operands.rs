@@ -66,7 +66,7 @@ pub(crate) struct Operands {
 }
 
 /// Equal for two live tensors exactly when they share storage.
-fn storage_key(tensor: &Tensor) -> usize {
+pub(crate) fn storage_key(tensor: &Tensor) -> usize {
     std::ptr::from_ref(&*tensor.storage_and_layout().0).addr()
 }
 

@@ -152,6 +152,10 @@ fn weights_that_are_computed_from_an_input_do_not_hide_a_penalty() -> Result<()>
     };
     let attention = loss(xs.tanh()?.unsqueeze(0)?, &xs.affine(2.0, 0.0)?)?;
     refused(penalised(BACKWARDS[1], &attention, &xs), &["mul_mat_id", "second derivative"]);
+    let gram = loss(xs.unsqueeze(0)?, &xs)?;
+    for backward in BACKWARDS {
+        refused(penalised(backward, &gram, &xs), &["mul_mat_id", "second derivative"]);
+    }
 
     let view = xs.unsqueeze(0)?.narrow(1, 1, 2)?;
     for weights in [view.to_dtype(DType::BF16)?, view] {

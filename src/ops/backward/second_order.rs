@@ -7,10 +7,10 @@
 use std::collections::HashSet;
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Result, Tensor, TensorId, Var, bail};
+use candle_core::{DType, Result, Tensor, Var, bail};
 
 use super::node::Value;
-use crate::spec::share_storage;
+use crate::spec::{share_storage, storage_key};
 
 /// What an input is to its op.
 #[derive(Clone, Copy, PartialEq)]
@@ -52,13 +52,13 @@ pub(super) fn guarded(op: &'static str, gradient: Tensor) -> Result<Tensor> {
 
 /// The variable that `weights` are, or are a view or a cast of. Other weights, such as attention's
 /// keys, are computed as activations are.
-fn variable_behind(weights: &Tensor) -> Option<TensorId> {
+fn variable_behind(weights: &Tensor) -> Option<&Tensor> {
     let nodes = weights.sorted_nodes();
     let (variable, steps) = nodes.split_last()?;
     let is_view = steps.iter().all(|step| share_storage(step, variable));
     let is_cast = weights.dtype() != variable.dtype()
         && steps.iter().all(|step| share_storage(step, variable) || share_storage(step, weights));
-    (is_view || is_cast).then(|| variable.id())
+    (is_view || is_cast).then_some(variable)
 }
 
 /// Guards the gradients of the variables that `inputs` were computed from, but for the weights'
@@ -67,8 +67,13 @@ pub(super) fn guard_variables(
     store: &mut GradStore,
     inputs: &[(&'static str, Role, Tensor)],
 ) -> Result<()> {
-    let weights = inputs.iter().filter(|input| input.1 == Role::Weights);
-    let mut seen: HashSet<_> = weights.filter_map(|input| variable_behind(&input.2)).collect();
+    let with_role = |role| inputs.iter().filter(move |input| input.1 == role).map(|input| &input.2);
+    let activations: HashSet<_> = with_role(Role::Activations).map(storage_key).collect();
+    let mut seen: HashSet<_> = with_role(Role::Weights)
+        .filter_map(variable_behind)
+        .filter(|variable| !activations.contains(&storage_key(variable)))
+        .map(Tensor::id)
+        .collect();
     for (op, _, input) in inputs {
         // A later op's input has covered most earlier ones.
         if seen.contains(&input.id()) {
