@@ -11,6 +11,7 @@ pub mod expert_loop;
 pub mod formats;
 pub mod heap;
 pub mod layers;
+pub mod models;
 pub mod own_binary;
 pub mod reference;
 pub mod resident;

@@ -1,8 +1,5 @@
 //! Starts the command under `mpirun`, with every rank on this machine.
 
-#[path = "../../generate/tests/generate/models.rs"]
-mod models;
-
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Output, Stdio};
 
@@ -14,8 +11,7 @@ use support::checks::{
     fails_in_one_line, refuses_common_mistakes, run_trials, stdout_of, survives_a_closed_pipe,
     trial,
 };
-
-use models::{download, fixture, real_trial};
+use support::models::{fixture, real_trial};
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_parallel");
 const PROMPT: &str =
@@ -32,7 +28,11 @@ fn main() {
         trial("one_failing_rank_ends_the_job", failing_rank),
         trial("a_killed_rank_ends_the_job", killed_rank),
         trial("a_lone_rank_needs_no_mpirun_and_survives_a_closed_pipe", lone_rank),
-        real_trial("granite_matches_and_each_rank_holds_its_share", download, |()| real_granite()),
+        real_trial(
+            "granite_matches_and_each_rank_holds_its_share",
+            || generate::source::fetch(generate::DEFAULT_MODEL),
+            |()| real_granite(),
+        ),
     ])
 }
 

@@ -77,6 +77,14 @@ pub fn open(model: &str) -> Result<Box<dyn Source>> {
     open().with_context(|| format!("cannot open the model `{model}`"))
 }
 
+/// Downloads whichever files of `model` are not on disk yet.
+pub fn fetch(model: &str) -> Result<()> {
+    let source = open(model)?;
+    source.vocabulary()?;
+    source.chat_template()?;
+    source.fetch_weights().map(drop)
+}
+
 fn hub_id(model: &str) -> Option<(&str, &str)> {
     let is_name = |part: &str| {
         part.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')

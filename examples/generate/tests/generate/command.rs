@@ -4,8 +4,7 @@ use std::process::Command;
 
 use anyhow::Result;
 use support::checks::stdout_of;
-
-use crate::models::fixture;
+use support::models::fixture;
 
 /// The command, kept off the network.
 pub fn command(args: &[&str]) -> Command {

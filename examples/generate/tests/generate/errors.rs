@@ -6,10 +6,10 @@ use anyhow::Result;
 use libtest_mimic::Trial;
 use serde_json::{Value, json};
 use support::checks::{fails_in_one_line, refuses_common_mistakes, survives_a_closed_pipe, trial};
+use support::models::fixture;
 use tempfile::TempDir;
 
 use crate::command::command;
-use crate::models::fixture;
 
 pub fn trials() -> Vec<Trial> {
     vec![

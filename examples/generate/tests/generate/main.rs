@@ -2,7 +2,6 @@
 
 mod command;
 mod errors;
-mod models;
 mod real;
 mod tiny;
 

@@ -3,11 +3,11 @@
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use generate::DEFAULT_MODEL;
+use generate::{DEFAULT_MODEL, source};
 use libtest_mimic::Trial;
+use support::models::{fixture, real_trial, variable};
 
 use crate::command::{perplexity, stdout};
-use crate::models::{download, fixture, real_trial, variable};
 
 /// transformers' greedy continuation in F32.
 const CONTINUATION: &str =
@@ -18,9 +18,9 @@ pub fn trials() -> Vec<Trial> {
     // These need llama.cpp's converter and tools, so they run only when asked for.
     let no_gguf = variable("GRANITE_GGUF").is_err();
     vec![
-        real_trial("continuation", download, continuation),
-        real_trial("chat", download, |()| answers(DEFAULT_MODEL)),
-        real_trial("quantised_perplexity", download, quantised_perplexity),
+        real_trial("continuation", || source::fetch(DEFAULT_MODEL), continuation),
+        real_trial("chat", || source::fetch(DEFAULT_MODEL), |()| answers(DEFAULT_MODEL)),
+        real_trial("quantised_perplexity", || source::fetch(DEFAULT_MODEL), quantised_perplexity),
         real_trial("gguf_chat", || variable("GRANITE_GGUF"), |file| answers(&file))
             .with_ignored_flag(no_gguf),
         real_trial("gguf_perplexity", gguf_and_peer, gguf_perplexity).with_ignored_flag(no_gguf),

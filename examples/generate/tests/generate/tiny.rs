@@ -8,9 +8,9 @@ use jiff::Timestamp;
 use libtest_mimic::Trial;
 use serde::Deserialize;
 use support::checks::trial;
+use support::models::fixture;
 
 use crate::command::{perplexity, stdout};
-use crate::models::fixture;
 
 /// `qwen3` is sharded, and `qwen3-dense` has a layer with no experts.
 const MODELS: [&str; 5] = ["granite", "granite.gguf", "qwen3", "qwen3.gguf", "qwen3-dense"];
