@@ -10,10 +10,10 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::config::MoeConfig;
 use super::describe::{GgufLayer, describe, find_blocks};
-use super::family::Family;
+use super::family::{Family, Stacking};
 use super::gguf::Gguf;
 use super::json::Keys;
-use super::matrices::{Precision, read_whole};
+use super::matrices::{Precision, read_floats, read_whole};
 use super::packing::{self, Encoding};
 use super::reader::read_layer;
 use super::source::{Source, StoredType, TensorFiles, safetensors};
@@ -21,6 +21,9 @@ use super::{read_text, within};
 use crate::format::Format;
 use crate::layer::MoeLayer;
 use crate::weights::ExpertWeights;
+
+/// In the hub's cache, the file that names a model's current folder under `snapshots`.
+const HUB_REVISION: &str = "refs/main";
 
 /// A model on disk: a folder of safetensors with its `config.json`, or a GGUF file, whole or split.
 /// Clones share its open files.
@@ -112,7 +115,10 @@ impl CheckpointOptions {
         }
         let read_as = self.read_as.as_deref();
         let family = within("read_as", read_as.map(Family::of_model_type).transpose())?;
-        let contents = if path.is_dir() {
+        let contents = if path.join(HUB_REVISION).is_file() {
+            let revision = within(path.display(), read_text(&path.join(HUB_REVISION)))?;
+            open_folder(&path.join("snapshots").join(revision.trim()), read_as)?
+        } else if path.is_dir() {
             open_folder(path, read_as)?
         } else if path.extension().is_some_and(|end| end == "safetensors" || end == "json") {
             bail!("{}: expected the model's folder, not one of its files", path.display())
@@ -230,7 +236,8 @@ impl Checkpoint {
     /// The number of routed experts in layer `index`, over all ranks: 0 if the layer is dense.
     ///
     /// # Errors
-    /// If the model has no such layer, or its config and its tensors disagree on whether it is dense.
+    /// If the model has no such layer, a GGUF file lacks its tensors, or `config.json` calls it dense
+    /// although it has experts.
     pub fn expert_count(&self, index: usize) -> Result<usize> {
         within(format_args!("Checkpoint::expert_count: layer {index}"), self.count(index))
     }
@@ -265,7 +272,11 @@ impl Checkpoint {
                 if layer.has_experts() {
                     return Ok(layer.sizes()?.0);
                 }
-                !layer.names().is_empty()
+                let has_tensors = !layer.names().is_empty();
+                if !(has_tensors || layer.is_stated_dense()?) && index < layer.layer_count()? {
+                    bail!("{} has no tensor of this layer", file.files().path().display())
+                }
+                has_tensors
             }
         };
         if !has_tensors && index >= self.layer_count()? {
@@ -320,51 +331,69 @@ impl Checkpoint {
 
     /// The matrix `name` `[N, K]`, or the stack `[E, N, K]`, for [`mul_mat_id`](crate::mul_mat_id).
     /// Quantised weights stay as they are stored, and floats obey [`dtype`](CheckpointOptions::dtype).
+    /// A GGUF `.scale` with a factor for each matrix becomes their [scale](ExpertWeights::scale).
     ///
     /// # Errors
-    /// If it is missing, has another rank or a type that is not supported, or is FP8 with no scale.
+    /// If it is missing, has another rank or a type that is not supported, is FP8 with no scale, or
+    /// is a stack of experts that the family may store transposed.
     pub fn weights(&self, name: &str, device: &Device) -> Result<ExpertWeights> {
+        within("Checkpoint::weights", self.read_weights(name, device))
+    }
+
+    fn read_weights(&self, name: &str, device: &Device) -> Result<ExpertWeights> {
+        let files = self.files();
+        if let Contents::Folder { config, .. } = &self.0.contents
+            && config.stacking() != Stacking::Rows
+            && name.contains(".experts.")
+            && files.dims(name).is_ok_and(|dims| dims.len() == 3)
+        {
+            bail!(
+                "this family may store {name} as [E, K, N]: take it from moe_layer's experts, \
+                 or as it lies from Checkpoint::tensor"
+            )
+        }
         let precision = Precision { all: None, ..self.0.precision };
-        within(
-            "Checkpoint::weights",
-            read_whole(self.files(), (self.encoding(), precision), name, device),
-        )
+        let weights = read_whole(files, (self.encoding(), precision), name, device)?;
+        let (count, scale) = (weights.dims().0, name.replace(".weight", ".scale"));
+        // The `.scale` of Gemma's router weighs the router's input, and has another size.
+        let is_per_matrix = |dims: &[usize]| dims.iter().product::<usize>() == count;
+        if self.gguf().is_some() && scale != name && files.dims(&scale).is_ok_and(is_per_matrix) {
+            return weights.scale(&files.tensor(&scale)?.floats(device)?.reshape(count)?);
+        }
+        Ok(weights)
     }
 
     /// The tensor `name`, dequantised. Floats come in the chosen [`dtype`](CheckpointOptions::dtype);
     /// by default as they are stored, and in F32 if they are quantised. Integers keep their type.
+    /// A GGUF `.scale` beside it is a tensor of its own, and is not applied.
     ///
     /// # Errors
-    /// If it is missing, has a type that is not supported, or is FP8 with no scale.
+    /// If it is missing, has a type that is not supported, is FP8 with no scale, or has a value that
+    /// is too large for the chosen type.
     pub fn tensor(&self, name: &str, device: &Device) -> Result<Tensor> {
         within("Checkpoint::tensor", self.read_tensor(name, device))
     }
 
     fn read_tensor(&self, name: &str, device: &Device) -> Result<Tensor> {
         let (files, floats) = (self.files(), self.0.precision.floats);
-        let (stored, is_packed) = (files.tensor(name)?, packing::is_packed(files, name)?);
-        let dense = match stored.stored_type {
-            StoredType::Format(format) if format.dtype().is_some() => floats.unwrap_or(format),
-            StoredType::Format(_) | StoredType::Other(DType::F8E4M3) => {
-                floats.unwrap_or(Format::F32)
+        if packing::is_packed(files, name)? {
+            let precision = Precision { all: floats.or(Some(Format::F32)), floats };
+            let weights = read_whole(files, (self.encoding(), precision), name, device)?;
+            return weights.stored().reshape(packing::dims(files, name)?);
+        }
+        let stored = files.tensor(name)?;
+        match stored.stored_type {
+            StoredType::Format(from) => {
+                let unasked = if from.dtype().is_some() { from } else { Format::F32 };
+                read_floats(&stored, (from, floats.unwrap_or(unasked)), device)
             }
-            StoredType::Other(_) if is_packed => Format::F32,
+            StoredType::Other(DType::F8E4M3) => Err(packing::missing_scales(name)),
             StoredType::Other(dtype) => {
                 let tensor =
                     Tensor::from_raw_buffer(&stored.read()?, dtype, &stored.dims, &Device::Cpu)?;
                 let chosen = floats.and_then(Format::dtype).filter(|_| dtype == DType::F64);
-                return tensor.to_dtype(chosen.unwrap_or(dtype))?.to_device(device);
+                tensor.to_dtype(chosen.unwrap_or(dtype))?.to_device(device)
             }
-        };
-        // Matrices may be large, and are converted a few rows at a time.
-        if is_packed || matches!(stored.dims.len(), 2 | 3) {
-            let precision = Precision { all: Some(dense), floats };
-            let weights = read_whole(files, (self.encoding(), precision), name, device)?;
-            return weights.stored().reshape(stored.dims);
         }
-        stored
-            .floats(&Device::Cpu)?
-            .to_dtype(dense.dtype().expect("it is dense"))?
-            .to_device(device)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{Result, bail};
 
 use super::family::{
-    Family, GPT_OSS_ALPHA, GPT_OSS_LIMIT, Grouping, Renormalize, SharedWidth, Variant,
+    Family, GPT_OSS_ALPHA, GPT_OSS_LIMIT, Grouping, Renormalize, SharedWidth, Stacking, Variant,
 };
 use super::json::Keys;
 use super::packing::Encoding;
@@ -134,6 +134,10 @@ impl MoeConfig {
     /// If the model has no experts, or its layers differ and [`layer`](Self::layer) chose none.
     pub fn expert_count(&self) -> Result<usize> {
         Ok(within("MoeConfig::expert_count", self.block())?.1)
+    }
+
+    pub(super) fn stacking(&self) -> Stacking {
+        self.model.as_ref().map_or(Stacking::Rows, |model| model.family.stacking)
     }
 
     pub(super) fn encoding(&self) -> Encoding {

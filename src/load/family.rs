@@ -58,8 +58,8 @@ pub(super) enum Stacking {
     Rows,
     /// `[E, K, N]`.
     Columns,
-    /// Either of those, as the shapes show.
-    ByShape,
+    /// Either of those: checkpoints differ, and the stored shapes say which.
+    RowsOrColumns,
     /// `[E, K, N]`, with gate at even outputs and up at odd ones.
     Interleaved,
 }
@@ -238,7 +238,7 @@ static FAMILIES: [Family; 21] = [
         model_types: &["qwen3_vl_moe"],
         gguf: fixed(&["qwen3vlmoe"], true),
         renormalize: Renormalize::Always,
-        stacking: Stacking::ByShape,
+        stacking: Stacking::RowsOrColumns,
         ..QWEN3
     },
     Family {

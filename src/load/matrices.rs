@@ -6,9 +6,9 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::block::Place;
 use super::packing::{self, Encoding, Packed, Rows};
-use super::source::{Role, Source, TensorFiles};
+use super::source::{Role, Source, StoredTensor, TensorFiles};
 use super::within;
-use crate::format::Format;
+use crate::format::{Format, decode::decode, encode::encode};
 use crate::memory;
 use crate::tensors::{copy, view};
 use crate::weights::{ExpertWeights, WeightsWriter, in_bands};
@@ -200,13 +200,43 @@ pub(super) fn read_whole(
     name: &str,
     device: &Device,
 ) -> Result<ExpertWeights> {
-    let (place, count, n, k) = match *files.dims(name)? {
+    let (place, count, n, k) = match packing::dims(files, name)?[..] {
         [n, k] => (Place::Single(name.to_owned()), 1, n, k),
         [count, n, k] | [1, count, n, k] => (Place::Stack(name.to_owned()), count, n, k),
         ref dims => bail!("expected tensor {name} of shape [E, N, K] or [N, K], got {dims:?}"),
     };
     MatrixReader { source: files, encoding, precision, device, count, held: 0..count }
         .read_plain(&place, n, k)
+}
+
+/// `stored`, of any rank and in the format `from`, as a tensor in the dense format `to`. It is
+/// converted a few rows at a time. NaN and infinities stay, but no finite value becomes one.
+pub(super) fn read_floats(
+    stored: &StoredTensor,
+    (from, to): (Format, Format),
+    device: &Device,
+) -> Result<Tensor> {
+    let (name, bytes, k) = (&stored.name, stored.matrix(0)?, from.block_len());
+    let blocks = stored.dims.iter().product::<usize>() / k;
+    let mut writer = WeightsWriter::new("loading", to, (1, blocks, k))?;
+    writer.write_rows(0, to, |first, out| {
+        let read = |out: &mut [u8]| bytes.read_rows(from.row_bytes(k), (first, 1), out);
+        if from == to {
+            return read(out);
+        }
+        let mut values = memory::zeroed::<f32>(out.len() / to.row_bytes(1))?;
+        let mut blocks = memory::zeroed(from.row_bytes(values.len()))?;
+        read(&mut blocks)?;
+        decode(from, &blocks, &mut values);
+        if !encode(to, &values, out) {
+            values.retain(|value| value.is_finite());
+            if !encode(to, &values, &mut memory::zeroed(to.row_bytes(values.len()))?) {
+                bail!("{name} has a value that is too large for {to}")
+            }
+        }
+        Ok(())
+    })?;
+    writer.finish(device)?.stored().reshape(&stored.dims[..])
 }
 
 /// A dense matrix in memory, whose columns are read as rows.

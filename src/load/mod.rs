@@ -30,5 +30,6 @@ fn within<T>(place: impl Display, result: Result<T>) -> Result<T> {
 
 /// A text file, less any byte-order mark.
 fn read_text(path: &Path) -> Result<String> {
-    Ok(std::fs::read_to_string(path)?.trim_start_matches('\u{feff}').to_owned())
+    let text = std::io::read_to_string(source::DataFile::open(path)?.stream())?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
 }

@@ -125,7 +125,13 @@ impl BlockReader<'_> {
     fn gate_weight(&self, name: &str, rows: usize) -> Result<Tensor> {
         let hidden = self.block.hidden;
         if !packing::is_packed(self.matrices.source, name)? {
-            return self.small(name, &[rows, hidden], RANDOM);
+            let (MatrixReader { source, encoding, .. }, dims) = (&self.matrices, &[rows, hidden]);
+            let weight = self.small(name, dims, RANDOM)?;
+            if source.casts() && matches!(encoding, Encoding::Fp8 { .. }) {
+                // This refuses FP8 whose scale is lost.
+                packing::open(*source, *encoding, name, (&[dims], dims), Role::Copied)?;
+            }
+            return Ok(weight);
         }
         let precision = Precision { all: Some(Format::F32), floats: None };
         let reader = MatrixReader { precision, ..self.matrices.clone() };
@@ -192,7 +198,7 @@ impl BlockReader<'_> {
         let mut transposed: &[bool] = match mlp.stacking {
             Stacking::Rows => &[false],
             Stacking::Columns | Stacking::Interleaved => &[true],
-            Stacking::ByShape => &[false, true],
+            Stacking::RowsOrColumns => &[false, true],
         };
         let mut read = |matrices: &Matrices, parts: &[Part], n, k| {
             let layout = Layout { parts, n, k, transposed };
@@ -205,7 +211,7 @@ impl BlockReader<'_> {
         };
         let (width, whole) = (mlp.width, &[Part::Whole]);
         // Where only its shape tells how a stack lies, a matrix that is not square must come first.
-        let is_down_first = mlp.stacking == Stacking::ByShape && width != hidden;
+        let is_down_first = mlp.stacking == Stacking::RowsOrColumns && width != hidden;
         let down = is_down_first.then(|| read(&mlp.down, whole, hidden, width)).transpose()?;
         let is_interleaved = mlp.stacking == Stacking::Interleaved;
         let inputs = match &mlp.inputs {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use candle_core::quantized::gguf_file::Value;
 use candle_core::{DType, Module, Tensor, safetensors};
 use candle_moe_ops::{
-    Checkpoint, CheckpointOptions, ExpertWeights, Format, MoeLayer, Projection, Router,
+    Checkpoint, CheckpointOptions, ExpertWeights, Format, MoeLayer, Projection, Router, mul_mat_id,
 };
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use serde_json::json;
@@ -85,6 +85,17 @@ fn a_snapshot_of_links_reads_like_its_files() -> Result<()> {
 }
 
 #[test]
+fn a_model_in_the_hubs_cache_opens_at_its_current_snapshot() -> Result<()> {
+    let (fixture, cache) = (Fixture::open("mixtral")?, tempfile::tempdir()?);
+    for folder in ["refs", "snapshots/older"] {
+        fs::create_dir_all(cache.path().join(folder))?;
+    }
+    fs::rename(fixture.save()?.keep(), cache.path().join("snapshots/current"))?;
+    fs::write(cache.path().join("refs/main"), "current\n")?;
+    fixture.check(&layer_of(&cache)?, EXACT)
+}
+
+#[test]
 fn a_damaged_folder_names_the_file_and_the_cause() -> Result<()> {
     let fixture = Fixture::open("mixtral")?;
     let pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n";
@@ -95,6 +106,8 @@ fn a_damaged_folder_names_the_file_and_the_cause() -> Result<()> {
         (INDEX, None, [INDEX, "found neither"]),
         ("config.json", None, ["no config.json", "GGUF"]),
         (SHARDS[0], Some(pointer), [SHARDS[0], "LFS pointer"]),
+        (INDEX, Some(pointer), [INDEX, "LFS pointer"]),
+        ("config.json", Some(pointer), ["config.json", "LFS pointer"]),
         (SHARDS[0], Some("<!DOCTYPE html>"), [SHARDS[0], "not a safetensors file"]),
         ("config.json", Some("{\"model_type\""), ["config.json", "invalid JSON"]),
         (INDEX, Some("{\"weight_map\""), [INDEX, "cut off"]),
@@ -187,11 +200,11 @@ fn a_dense_layer_is_none_and_an_absent_one_is_an_error() -> Result<()> {
         );
         assert!(checkpoint.moe_layer(0, CPU)?.is_none());
         assert_eq!((checkpoint.expert_count(0)?, checkpoint.expert_ids(0)?), (0, 0..0));
+        assert_refused(checkpoint.moe_layer(2, CPU), &["layer 2", "no tensor"]);
         for index in [layers, usize::MAX] {
             assert_refused(checkpoint.moe_layer(index, CPU), &[&format!("only {layers} layers")]);
         }
     }
-    assert_refused(Checkpoint::open(&folder)?.moe_layer(2, CPU), &["layer 2", "no tensor"]);
     fixture.config["first_k_dense_replace"] = json!(2);
     assert_refused(fixture.read(), &["model.layers.1.mlp", "dense"]);
 
@@ -324,6 +337,47 @@ fn tensors_come_as_stored_or_in_the_chosen_type() -> Result<()> {
     let weights = gguf.weights(name, CPU)?;
     assert!(gguf.contains(name) && weights.format() == Format::MXFP4);
     assert_close(&gguf.tensor(name, CPU)?, &weights.dequantize()?, 0.0)
+}
+
+#[test]
+fn a_conversion_keeps_infinities_and_makes_none_at_any_rank() -> Result<()> {
+    let mut fixture = Fixture::open("mixtral")?;
+    for dims in [&[2][..], &[1, 2], &[1, 1, 1, 2]] {
+        for (name, first) in [("mask", f32::NEG_INFINITY), ("large", 1e6)] {
+            let tensor = Tensor::from_slice(&[first, 0.5], dims, CPU)?;
+            fixture.tensors.insert(name.into(), tensor.to_dtype(DType::BF16)?);
+        }
+        let folder = fixture.save()?;
+        let open = |dtype| Checkpoint::options().dtype(dtype).open(&folder);
+        for dtype in [DType::F16, DType::F32] {
+            assert_eq!(values(&open(dtype)?.tensor("mask", CPU)?)?, [f64::NEG_INFINITY, 0.5]);
+        }
+        assert_refused(open(DType::F16)?.tensor("large", CPU), &["large", "too large for f16"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn weights_multiply_as_the_layers_own_or_are_refused() -> Result<()> {
+    let gemma = Checkpoint::open(Fixture::open("gemma4")?.folder.join("model.gguf"))?;
+    let layer = gemma.moe_layer(LAYER, CPU)?.unwrap();
+    let own = layer.experts().weights(Projection::Down).unwrap();
+    let (xs, ids) = (random(0, &[1, own.dims().2])?, Tensor::new(&[[0u32, 1, 2]], CPU)?);
+    let named = gemma.weights("blk.1.ffn_down_exps.weight", CPU)?;
+    assert_close(&mul_mat_id(&named, &xs, &ids)?, &mul_mat_id(own, &xs, &ids)?, 0.0)?;
+    gemma.weights("blk.1.ffn_gate_inp.weight", CPU)?;
+
+    let fixture = Fixture::open("gpt_oss")?;
+    let name = fixture.name("experts.down_proj");
+    assert_refused(Checkpoint::open(fixture.save()?)?.weights(&name, CPU), &[&name, "[E, K, N]"]);
+
+    let fixture = Fixture::open("gpt_oss_mxfp4")?;
+    let (folder, layer) = (fixture.save()?, fixture.read()?);
+    let (packed, own) =
+        (Checkpoint::open(&folder)?, layer.experts().weights(Projection::Down).unwrap());
+    assert!(packed.weights(&name, CPU)?.to_bytes()? == own.to_bytes()?);
+    let plain = ExpertWeights::from_bytes(&own.to_bytes()?, Format::MXFP4, own.dims(), CPU)?;
+    assert_close(&packed.tensor(&name, CPU)?, &plain.dequantize()?, 0.0)
 }
 
 #[test]

@@ -53,9 +53,13 @@ fn a_scale_in_a_byte_is_an_exponent_and_a_float_is_a_factor() -> Result<()> {
         let fixture = with_scales(value, dtype)?;
         check_factor(&fixture, fixture.every_way()?, 0.25)?;
     }
-    // A file has the type, so there whole numbers are no exponents, and bytes need no key.
-    let fixture = with_scales(2.0, DType::F32)?;
-    check_factor(&fixture, [fixture.read()], 2.0)?;
+    for factor in [1.0, 64.0] {
+        let fixture = with_scales(factor, DType::F32)?;
+        check_factor(&fixture, fixture.every_way()?, factor)?;
+    }
+    // A file has the type, so there no float is an exponent, and bytes need no key.
+    let fixture = with_scales(128.0, DType::F32)?;
+    check_factor(&fixture, [fixture.read()], 128.0)?;
     let mut fixture = with_scales(125.0, DType::U8)?;
     fixture.config["quantization_config"]["scale_fmt"] = json!(null);
     check_factor(&fixture, [fixture.read()], 0.25)?;
@@ -94,6 +98,14 @@ fn every_code_has_candles_value() -> Result<()> {
         assert!(got == 3.0 * code || (got.is_nan() && code.is_nan()), "{got} for {code}");
     }
     Ok(())
+}
+
+#[test]
+fn a_router_in_fp8_needs_its_scale_too() -> Result<()> {
+    let mut fixture = Fixture::open("deepseek_v3_fp8")?;
+    let weight = fixture.take("gate.weight").to_dtype(DType::F32)?;
+    fixture.put("gate.weight", weight.to_dtype(DType::F8E4M3)?);
+    fixture.assert_always_refused(&["gate.weight"])
 }
 
 #[test]

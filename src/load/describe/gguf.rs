@@ -55,6 +55,11 @@ impl<'a> GgufLayer<'a> {
         self.names().iter().any(is_routed) || self.has("ffn_up.0.weight")
     }
 
+    /// Whether the metadata counts it among the dense layers at the start.
+    pub fn is_stated_dense(&self) -> Result<bool> {
+        Ok(self.size("leading_dense_block_count")?.is_some_and(|dense| self.index < dense))
+    }
+
     /// E and H.
     pub fn sizes(&self) -> Result<(usize, usize)> {
         let gate = self.name("ffn_gate_inp.weight");

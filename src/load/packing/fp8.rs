@@ -13,6 +13,8 @@ pub(super) const SCALES: &str = "_scale_inv";
 const EXPONENT_BIAS: f64 = 127.0;
 /// The byte after it stands for NaN.
 const MAX_EXPONENT: u8 = 254;
+/// As exponents, numbers up to this would leave nothing of the weights. As factors they are common.
+const MAX_WHOLE_FACTOR: f32 = 64.0;
 
 /// The value of each E4M3 code: a sign, four bits of exponent and three of mantissa.
 static E4M3: LazyLock<[f32; 256]> = LazyLock::new(|| {
@@ -26,7 +28,7 @@ static E4M3: LazyLock<[f32; 256]> = LazyLock::new(|| {
     })
 });
 
-pub(super) fn missing_scales(name: &str) -> Error {
+pub(in crate::load) fn missing_scales(name: &str) -> Error {
     Error::Msg(format!("missing tensor {name}{SCALES}, the scale of FP8 weights"))
 }
 
@@ -70,7 +72,8 @@ fn factors(scales: &StoredTensor, may_be_cast: bool) -> Result<Vec<f32>> {
             let floats = scales.floats(&Device::Cpu)?.to_dtype(DType::F32)?;
             let floats = floats.flatten_all()?.to_vec1::<f32>()?;
             let is_exponent = |&x: &f32| f32::from((x as u8).min(MAX_EXPONENT)) == x;
-            if !(may_be_cast && floats.iter().all(is_exponent)) {
+            let is_large = floats.iter().any(|&x| x > MAX_WHOLE_FACTOR);
+            if !(may_be_cast && is_large && floats.iter().all(is_exponent)) {
                 return Ok(floats);
             }
             floats.iter().map(|&exponent| exponent as u8).collect()

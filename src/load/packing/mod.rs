@@ -6,8 +6,10 @@ mod mxfp4;
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::source::{Bytes, Role, Source, StoredType};
+use super::source::{Bytes, Role, Source, StoredType, TensorFiles};
 use crate::format::Format;
+
+pub(super) use fp8::missing_scales;
 
 /// How the config says that matrices are quantised. Any of them may still be plain floats.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -69,6 +71,14 @@ pub(super) fn is_packed(source: &dyn Source, name: &str) -> Result<bool> {
     Ok(spellings(name).skip(1).any(|name| source.contains(&name)))
 }
 
+/// The shape of the tensor `name`, however it is packed.
+pub(super) fn dims(files: &TensorFiles, name: &str) -> Result<Vec<usize>> {
+    match mxfp4::find(files, name) {
+        Some(_) => mxfp4::dims(files, name),
+        None => Ok(files.dims(name)?.to_vec()),
+    }
+}
+
 /// A tool may declare its quantisation outside `config.json`, so that only the tensors beside `name`
 /// show it. Read alone, the weights would be plausible, wrong floats.
 fn refuse_other_packings(source: &dyn Source, name: &str) -> Result<()> {
@@ -110,7 +120,7 @@ pub(super) fn open<'a>(
     let stored = source.open(name, shapes, role)?;
     let format = match stored.stored_type {
         StoredType::Format(format) => format,
-        StoredType::Other(DType::F8E4M3) => return Err(fp8::missing_scales(name)),
+        StoredType::Other(DType::F8E4M3) => return Err(missing_scales(name)),
         other => bail!("expected {name} in F32, F16, BF16 or FP8, got {other}"),
     };
     let (dims, tensor) = (stored.dims.clone(), stored.tensor().cloned());

@@ -4,7 +4,7 @@ use candle_core::{DType, Result, bail};
 
 use super::{Packed, Rows};
 use crate::format::Format;
-use crate::load::source::{Bytes, Role, Source, StoredType};
+use crate::load::source::{Bytes, Role, Source, StoredType, TensorFiles};
 use crate::memory;
 
 pub(super) const CODES: &str = "_blocks";
@@ -19,6 +19,14 @@ pub(super) fn find(source: &dyn Source, name: &str) -> Option<String> {
         .map(|ending| format!("{name}{ending}"))
         .into_iter()
         .find(|name| source.contains(name))
+}
+
+/// `[E, N, K]`.
+pub(super) fn dims(files: &TensorFiles, name: &str) -> Result<Vec<usize>> {
+    match *files.dims(&format!("{name}{SCALES}"))? {
+        [count, n, blocks] => Ok(vec![count, n, blocks.saturating_mul(FORMAT.block_len())]),
+        ref dims => bail!("expected {name}{SCALES} of shape [E, N, blocks], got {dims:?}"),
+    }
 }
 
 pub(super) fn open<'a>(source: &'a dyn Source, name: &str, dims: &[usize]) -> Result<Packed<'a>> {

@@ -28,7 +28,7 @@ impl DataFile {
         let (file, len) = (File::open(path)?, usize::try_from(metadata.len())?);
         let (file, mut start) = (Self { file, path: path.to_owned(), len }, [0; LFS_POINTER.len()]);
         if file.read_exact_at(0, &mut start).is_ok() && start == LFS_POINTER {
-            bail!("this is a Git LFS pointer, not the weights: fetch them with `git lfs pull`")
+            bail!("this is a Git LFS pointer, not the file itself: fetch that with `git lfs pull`")
         }
         Ok(file)
     }
@@ -38,7 +38,7 @@ impl DataFile {
         self.len
     }
 
-    /// The file from its first byte on, for a header.
+    /// The file from its first byte on, for a header or a text.
     pub fn stream(&self) -> impl Read {
         BufReader::new(Stream { file: &self.file, position: 0 })
     }
