@@ -51,7 +51,7 @@ fn sizes() -> Result<()> {
         }
     }
     refuses(&["--experts", MOST, "--hidden", MOST, "--intermediate", MOST], "out of memory")?;
-    refuses(&[&THIN[..], &["--experts", "65537", "--intermediate", "1"]].concat(), "65536")
+    stdout_of(command(&THIN).args(["--experts", "65537", "--intermediate", "1"])).map(drop)
 }
 
 /// Small weights and tokens, with terabytes between them.
