@@ -10,7 +10,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use candle_core::quantized::{GgmlDType, QMatMul, QTensor};
 use candle_core::{Device, Module, Tensor};
-use candle_moe_ops::{Format, backend_name};
+use candle_moe_ops::{ExpertWeights, Format, backend_name, nn};
 use clap::{Parser, ValueEnum};
 use support::layers::{Layer, Shape, normal};
 
@@ -26,6 +26,8 @@ enum Work {
     AfterMatmul,
     /// After four `QMatMul`s.
     AfterQmatmul,
+    /// After four of this crate's `Linear`, in their place.
+    AfterLinear,
     /// Keeps a core busy until it is killed.
     Spin,
 }
@@ -62,7 +64,7 @@ struct Case {
 const IDLE: Case =
     Case { name: "idle", work: Work::Layer, threads: None, one_core: false, busy_process: false };
 const BUSY: Case = Case { name: "beside a busy process", busy_process: true, ..IDLE };
-const CASES: [Case; 9] = [
+const CASES: [Case; 10] = [
     IDLE,
     Case { name: "idle, one thread", threads: Some("1"), ..IDLE },
     Case { name: "`taskset -c 0`", one_core: true, ..IDLE },
@@ -72,6 +74,7 @@ const CASES: [Case; 9] = [
     Case { name: "beside another thread's prefill", work: Work::BesidePrefill, ..IDLE },
     Case { name: "with four of candle's `matmul`", work: Work::AfterMatmul, ..IDLE },
     Case { name: "with four `QMatMul`", work: Work::AfterQmatmul, ..IDLE },
+    Case { name: "with four `nn::Linear` in their place", work: Work::AfterLinear, ..IDLE },
 ];
 
 struct Killed(Child);
@@ -132,6 +135,10 @@ fn measure(work: Work, seconds: f64) -> Result<f64> {
         Work::AfterMatmul => after(&candle_nn::Linear::new(square()?, None)),
         Work::AfterQmatmul => {
             after(&QMatMul::from_qtensor(QTensor::quantize(&square()?, GgmlDType::Q4K)?)?)
+        }
+        Work::AfterLinear => {
+            let matrix = ExpertWeights::quantize(&square()?.unsqueeze(0)?, Format::Q4K)?;
+            after(&nn::Linear::try_from(matrix)?)
         }
         Work::BesidePrefill => {
             let (prompt, done) = (normal(1.0, &[2048, hidden])?, AtomicBool::new(false));

@@ -15,6 +15,7 @@ pub mod hooks;
 mod layer;
 mod load;
 mod memory;
+pub mod nn;
 mod ops;
 mod spec;
 mod tensors;

@@ -1,6 +1,7 @@
-//! Sweeps softmax and the router against the fastest way to do each in stock candle, on the CPU.
+//! Sweeps softmax, the router and `Linear` against the fastest way to do each in stock candle, on the CPU.
 //! A cell is stock candle's time over this crate's, so one below 1 is a loss.
 
+mod linear;
 mod race;
 mod router;
 mod softmax;
@@ -15,11 +16,12 @@ use race::Race;
 enum Op {
     Softmax,
     Router,
+    Linear,
 }
 
 #[derive(Parser)]
 struct Options {
-    #[arg(long, value_delimiter = ',', default_value = "softmax,router")]
+    #[arg(long, value_delimiter = ',', default_value = "softmax,router,linear")]
     ops: Vec<Op>,
     /// Checks every result, and times one call of each.
     #[arg(long)]
@@ -39,6 +41,7 @@ fn main() -> Result<()> {
         let race = Race::new(options.quick, options.times);
         match op {
             Op::Softmax => softmax::sweep(race),
+            Op::Linear => linear::sweep(race),
             Op::Router => router::sweep(race),
         }
     })

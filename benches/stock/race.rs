@@ -118,7 +118,8 @@ impl Race {
         Ok(times[times.len() / 2])
     }
 
-    fn cell(
+    /// Times two calls whose results have been checked, and adds a cell.
+    pub fn cell(
         &mut self,
         pass: &str,
         column: &str,

@@ -20,6 +20,7 @@ use super::source::{Source, StoredType, TensorFiles, safetensors};
 use super::{read_text, within};
 use crate::format::Format;
 use crate::layer::MoeLayer;
+use crate::nn::Linear;
 use crate::weights::ExpertWeights;
 
 /// In the hub's cache, the file that names a model's current folder under `snapshots`.
@@ -361,6 +362,23 @@ impl Checkpoint {
             return weights.scale(&files.tensor(&scale)?.floats(device)?.reshape(count)?);
         }
         Ok(weights)
+    }
+
+    /// The linear layer `NAME.weight`, read as by [`weights`](Self::weights), with `NAME.bias` if there
+    /// is one.
+    ///
+    /// # Errors
+    /// As for `weights`, and if the weight is no single matrix or the bias does not fit it.
+    pub fn linear(&self, name: &str, device: &Device) -> Result<Linear> {
+        let read = || {
+            let mut matrix = self.read_weights(&format!("{name}.weight"), device)?;
+            let bias = format!("{name}.bias");
+            if self.contains(&bias) {
+                matrix = matrix.bias(&self.read_tensor(&bias, device)?.unsqueeze(0)?)?;
+            }
+            Linear::try_from(matrix)
+        };
+        within(format_args!("Checkpoint::linear: {name}"), read())
     }
 
     /// The tensor `name`, dequantised. Floats come in the chosen [`dtype`](CheckpointOptions::dtype);

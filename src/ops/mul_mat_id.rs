@@ -44,15 +44,25 @@ pub fn mul_mat_id(weights: &ExpertWeights, xs: &Tensor, ids: &Tensor) -> Result<
 
 /// `xs` `[.., K]` through the first matrix of `weights`, to F32 `[.., N]`. Errors name `op`.
 pub(crate) fn project(op: &'static str, weights: &ExpertWeights, xs: &Tensor) -> Result<Tensor> {
+    project_to(op, weights, xs, DType::F32)
+}
+
+/// [`project`], to F32 or the type of `xs`.
+pub(crate) fn project_to(
+    op: &'static str,
+    weights: &ExpertWeights,
+    xs: &Tensor,
+    out_dtype: DType,
+) -> Result<Tensor> {
     let (experts, n, k) = weights.dims();
     let tokens = count_tokens(op, xs, k)?;
     let shape = [&xs.dims()[..xs.rank() - 1], &[n]].concat().into();
     if xs.track_op() || !weights.is_fusable() {
         let pairs = PairIds { op, ids: None, tokens, slots: 1, first_id: 0, experts };
-        return pairs.multiply(weights, (xs, 1), (shape, DType::F32));
+        return pairs.multiply(weights, (xs, 1), (shape, out_dtype));
     }
     let mut operands = Operands::new(op, xs);
     let matrices = weights.matrices(&mut operands)?;
-    let spec = MulMatIdSpec::projection(&mut operands, matrices, xs)?;
+    let spec = MulMatIdSpec { out_dtype, ..MulMatIdSpec::projection(&mut operands, matrices, xs)? };
     Call::new(Spec::MulMatId(spec), operands, shape).run()
 }

@@ -49,6 +49,7 @@ fn public_types_are_debug_send_sync_and_clone() {
     fn check<T: std::fmt::Debug + Send + Sync + Clone>() {}
     check::<Checkpoint>();
     check::<CheckpointOptions>();
+    check::<candle_moe_ops::nn::Linear>();
 }
 
 #[test]
@@ -378,6 +379,32 @@ fn weights_multiply_as_the_layers_own_or_are_refused() -> Result<()> {
     assert!(packed.weights(&name, CPU)?.to_bytes()? == own.to_bytes()?);
     let plain = ExpertWeights::from_bytes(&own.to_bytes()?, Format::MXFP4, own.dims(), CPU)?;
     assert_close(&packed.tensor(&name, CPU)?, &plain.dequantize()?, 0.0)
+}
+
+#[test]
+fn a_linear_layer_has_its_weight_and_any_bias() -> Result<()> {
+    let mut fixture = Fixture::open("mixtral")?;
+    let (weight, bias, xs) = (random(0, &[3, 5])?, random(1, &[3])?, random(2, &[2, 5])?);
+    for (name, tensor) in [
+        ("plain.weight", &weight),
+        ("biased.weight", &weight),
+        ("biased.bias", &bias),
+        ("odd.weight", &weight),
+        ("odd.bias", &xs.get(0)?),
+        ("stack.weight", &random(3, &[2, 3, 5])?),
+    ] {
+        fixture.tensors.insert(name.into(), tensor.clone());
+    }
+    let folder = fixture.save()?;
+    let checkpoint = Checkpoint::open(&folder)?;
+    for (name, bias) in [("plain", None), ("biased", Some(bias))] {
+        let expected = candle_nn::Linear::new(weight.clone(), bias).forward(&xs)?;
+        assert_close(&checkpoint.linear(name, CPU)?.forward(&xs)?, &expected, EXACT)?;
+    }
+    assert_refused(checkpoint.linear("odd", CPU), &["odd", "a bias"]);
+    assert_refused(checkpoint.linear("stack", CPU), &["stack", "(2, 3, 5)"]);
+    assert_refused(checkpoint.linear("absent", CPU), &["missing tensor absent.weight"]);
+    Ok(())
 }
 
 #[test]

@@ -23,6 +23,7 @@ mod experts;
 mod few_tokens;
 mod gradients;
 mod layer;
+mod linear;
 mod losses;
 mod mul_mat_id;
 mod outliers;
@@ -44,13 +45,14 @@ pub struct Case {
     pub body: Box<Body>,
 }
 
-pub fn all() -> [(&'static str, Vec<Case>); 11] {
+pub fn all() -> [(&'static str, Vec<Case>); 12] {
     let areas = [
         ("softmax", softmax::cases()),
         ("router", router::cases()),
         ("mul_mat_id", mul_mat_id::cases()),
         ("experts", experts::cases()),
         ("layer", layer::cases()),
+        ("linear", linear::cases()),
         ("few_tokens", few_tokens::cases()),
         ("tiles", tiles::cases()),
         ("outliers", outliers::cases()),

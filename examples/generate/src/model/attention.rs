@@ -2,10 +2,11 @@
 //! experts, read in place, and each query head is a slot that picks the head it shares.
 
 use candle_core::{D, Device, Module, Result, Tensor};
+use candle_moe_ops::nn::Linear;
 use candle_moe_ops::{ExpertWeights, Softmax, mul_mat_id};
 
 use super::cache::{Buffer, KeysValues};
-use super::layers::Projection;
+use super::layers::linear;
 use super::rowwise::{RmsNorm, rotate};
 use super::{Config, Family, Weights};
 
@@ -42,7 +43,7 @@ impl Rotation {
 
 /// Projects `[T, H]` to `[T, heads, head_dim]`.
 struct Heads {
-    projection: Projection,
+    projection: Linear,
     norm: Option<RmsNorm>,
     head_dim: usize,
 }
@@ -58,7 +59,7 @@ pub struct Attention {
     queries: Heads,
     keys: Heads,
     values: Heads,
-    output: Projection,
+    output: Linear,
     softmax: Softmax,
     /// `[heads]`: the key-value head of each query head.
     shared_head: Tensor,
@@ -74,7 +75,7 @@ impl Attention {
         let Config { hidden, heads, kv_heads, head_dim, norm_epsilon, .. } = *config;
         let load = |part: &str, heads: usize, normed: bool| {
             let name = format!("blk.{layer}.attn_{part}");
-            let projection = Projection::load(weights, &name, (heads * head_dim, hidden), device)?;
+            let projection = linear(weights, &name, (heads * head_dim, hidden))?;
             let norm = || RmsNorm::load(weights, &format!("{name}_norm"), head_dim, norm_epsilon);
             anyhow::Ok(Heads { projection, norm: normed.then(norm).transpose()?, head_dim })
         };
@@ -85,7 +86,7 @@ impl Attention {
             queries: load("q", heads, normed)?,
             keys: load("k", kv_heads, normed)?,
             values: load("v", kv_heads, false)?,
-            output: Projection::load(weights, &output, (hidden, heads * head_dim), device)?,
+            output: linear(weights, &output, (hidden, heads * head_dim))?,
             softmax: Softmax::new().scale(config.attention_scale).causal(),
             shared_head: Tensor::from_iter(shared_head, device)?,
         })

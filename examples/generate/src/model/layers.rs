@@ -1,39 +1,21 @@
 //! The dense layers, on weights of any format.
 
 use anyhow::{Context, Result, ensure};
-use candle_core::{DType, Device, Module, Tensor};
-use candle_moe_ops::{ExpertWeights, Format, mul_mat_id};
+use candle_core::{Device, Tensor};
+use candle_moe_ops::{ExpertWeights, Format, nn::Linear};
 
 use super::Weights;
 
-/// A linear layer `[T, K]` to `[T, N]`: a `mul_mat_id` in which every token picks the one expert.
-pub struct Projection {
-    weights: ExpertWeights,
-    id: Tensor,
-}
-
-impl Projection {
-    pub fn load(
-        weights: &dyn Weights,
-        name: &str,
-        (n, k): (usize, usize),
-        device: &Device,
-    ) -> Result<Self> {
-        let mut matrix = weights.matrix(&format!("{name}.weight"))?;
-        let dims = matrix.dims();
-        ensure!(dims == (1, n, k), "expected {name} to be {n} x {k}, got {} x {}", dims.1, dims.2);
-        let bias = format!("{name}.bias");
-        if weights.contains(&bias) {
-            matrix = matrix.bias(&weights.vector(&bias)?.unsqueeze(0)?)?;
-        }
-        Ok(Self { weights: matrix, id: Tensor::zeros(1, DType::U32, device)? })
+/// The linear layer `name`, which must take K to N.
+pub fn linear(weights: &dyn Weights, name: &str, (n, k): (usize, usize)) -> Result<Linear> {
+    let mut matrix = weights.matrix(&format!("{name}.weight"))?;
+    let dims = matrix.dims();
+    ensure!(dims == (1, n, k), "expected {name} to be {n} x {k}, got {} x {}", dims.1, dims.2);
+    let bias = format!("{name}.bias");
+    if weights.contains(&bias) {
+        matrix = matrix.bias(&weights.vector(&bias)?.unsqueeze(0)?)?;
     }
-}
-
-impl Module for Projection {
-    fn forward(&self, xs: &Tensor) -> candle_core::Result<Tensor> {
-        mul_mat_id(&self.weights, xs, &self.id.broadcast_as((xs.dim(0)?, 1))?)?.squeeze(1)
-    }
+    Ok(matrix.try_into()?)
 }
 
 /// Token embeddings. They stay on the host as stored, and only the rows asked for are decoded.

@@ -11,13 +11,14 @@ mod rowwise;
 
 use anyhow::{Result, ensure};
 use candle_core::{Device, Module, Tensor};
+use candle_moe_ops::nn::Linear;
 use candle_moe_ops::{Checkpoint, ExpertWeights, MoeLayer};
 use indicatif::ProgressIterator;
 
 use attention::{Attention, Rotation};
 pub use cache::Cache;
 pub use config::{Config, Family};
-use layers::{Embedding, Projection};
+use layers::{Embedding, linear};
 use rowwise::{RmsNorm, add_scaled};
 
 /// Tokens in one pass through the layers. It bounds the activations' memory.
@@ -50,7 +51,7 @@ pub struct Model {
     embedding: Embedding,
     blocks: Vec<DecoderLayer>,
     norm: RmsNorm,
-    head: Projection,
+    head: Linear,
 }
 
 impl Model {
@@ -78,7 +79,7 @@ impl Model {
         let blocks = blocks.collect::<Result<_>>()?;
         let embedding = Embedding::new(&weights.embeddings()?, config.hidden)?;
         let head = if config.tied_head { "token_embd" } else { "output" };
-        let head = Projection::load(weights, head, (embedding.rows(), config.hidden), device)?;
+        let head = linear(weights, head, (embedding.rows(), config.hidden))?;
         let (config, device, norm) = (config.clone(), device.clone(), norm("output_norm")?);
         Ok(Self { config, device, embedding, blocks, norm, head })
     }
