@@ -64,7 +64,7 @@ def main() -> int:
 
     # The folder may also hold the pages of earlier builds.
     index = (args.docs / "all.html").read_text(encoding="utf-8")
-    pages = set(re.findall(r'<li><a href="(\w+\.\w+\.html)"', index))
+    pages = set(re.findall(r'<li><a href="((?:\w+/)*\w+\.\w+\.html)"', index))
     present = {item for page in pages for item in items(args.docs / page)}
     listed = set(LISTING.read_text(encoding="utf-8").splitlines())
     if args.update:

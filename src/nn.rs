@@ -1,11 +1,14 @@
 //! A linear layer on this crate's kernels. Its names and signatures are `candle_nn`'s, so a model
 //! changes a `use` line.
 
-use candle_core::{Error, Module, Result, Tensor, bail};
+use std::sync::Arc;
+
+use candle_core::{DType, Error, Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
 use crate::ops::mul_mat_id::project_to;
-use crate::spec::{check_view, count_tokens};
+use crate::spec::{check_dims, check_view, checked_shape};
+use crate::tensors::copy;
 use crate::weights::ExpertWeights;
 
 const OP: &str = "Linear";
@@ -35,22 +38,38 @@ pub struct Linear(Parameters);
 enum Parameters {
     /// A stack of one matrix.
     Matrix(ExpertWeights),
-    /// What the kernels do not take. candle multiplies it, or says what is wrong with it.
-    Other(candle_nn::Linear),
+    /// An F64 weight `[N, K]` and bias `[N]`, which the kernels do not take.
+    Double(Tensor, Option<Tensor>),
+    /// What is wrong with them. Like candle's, `new` cannot fail.
+    Invalid(Arc<str>),
+}
+
+impl Parameters {
+    fn new(weight: Tensor, bias: Option<Tensor>) -> Result<Self> {
+        let &[n, _] = weight.dims() else {
+            bail!("{OP}: expected a weight of shape [N, K], got {:?}", weight.dims())
+        };
+        check_view(OP, "the weight", &weight)?;
+        if let Some(bias) = &bias {
+            check_dims(OP, "a bias", bias, &[n])?;
+            check_view(OP, "the bias", bias)?;
+        }
+        if weight.dtype() == DType::F64 {
+            return Ok(Self::Double(weight, bias));
+        }
+        let matrix = ExpertWeights::from_tensor(&weight.unsqueeze(0)?)?;
+        bias.iter()
+            .try_fold(matrix, |matrix, bias| matrix.bias(&bias.unsqueeze(0)?))
+            .map(Self::Matrix)
+    }
 }
 
 impl Linear {
     /// A layer with `weight` `[N, K]` and `bias` `[N]`. Neither is copied, so variables see each
     /// optimiser step. A shape that does not fit is an error of `forward`.
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
-        let matrix = || {
-            let matrix = ExpertWeights::from_tensor(&weight.unsqueeze(0)?)?;
-            bias.iter().try_fold(matrix, |matrix, bias| matrix.bias(&bias.unsqueeze(0)?))
-        };
-        Self(match matrix() {
-            Ok(matrix) => Parameters::Matrix(matrix),
-            Err(_) => Parameters::Other(candle_nn::Linear::new(weight, bias)),
-        })
+        let invalid = |error: Error| Parameters::Invalid(error.to_string().into());
+        Self(Parameters::new(weight, bias).unwrap_or_else(invalid))
     }
 }
 
@@ -74,34 +93,40 @@ impl TryFrom<ExpertWeights> for Linear {
 
 impl Module for Linear {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
+        check_view(OP, "xs", xs)?;
         match &self.0 {
-            Parameters::Other(linear) => linear.forward(xs),
+            Parameters::Invalid(cause) => bail!("{cause}"),
+            Parameters::Double(weight, bias) => by_candle(weight, bias.as_ref(), xs),
             Parameters::Matrix(matrix) if !xs.device().is_cpu() && suits_candle(matrix, xs) => {
-                by_candle(matrix, xs)
+                by_candle(&matrix.stored().squeeze(0)?, matrix.biases(), xs)
             }
             Parameters::Matrix(matrix) => project_to(OP, matrix, xs, xs.dtype()),
         }
     }
 }
 
-/// Whether candle's matmul takes the product as it is. Its GPU kernels cannot take an empty tensor.
+/// Whether candle's matmul takes the product as it is. Its GPU kernels cannot take an empty tensor,
+/// and would sum a half bias's gradient in half precision.
 fn suits_candle(matrix: &ExpertWeights, xs: &Tensor) -> bool {
     let mut tensors = [matrix.stored()].into_iter().chain(matrix.biases());
     matrix.scales().is_none()
         && matrix.low_rank().is_none()
         && matrix.format().dtype().is_some()
         && matrix.stored().is_contiguous()
+        && (xs.dtype() == DType::F32 || !matrix.biases().is_some_and(Tensor::track_op))
         && xs.elem_count() > 0
         && tensors.all(|tensor| tensor.dtype() == xs.dtype() && tensor.elem_count() > 0)
 }
 
-fn by_candle(matrix: &ExpertWeights, xs: &Tensor) -> Result<Tensor> {
-    let (_, n, k) = matrix.dims();
-    check_view(OP, "xs", xs)?;
-    let rows = xs.reshape((count_tokens(OP, xs, k)?, k))?;
-    let ys = rows.matmul(&matrix.stored().squeeze(0)?.t()?)?;
-    let ys = matrix.biases().into_iter().try_fold(ys, |ys, bias| ys.broadcast_add(bias))?;
-    ys.reshape([&xs.dims()[..xs.rank() - 1], &[n]].concat())
+fn by_candle(weight: &Tensor, bias: Option<&Tensor>, xs: &Tensor) -> Result<Tensor> {
+    let (n, k) = weight.dims2()?;
+    let Some((_, leading)) = xs.dims().split_last().filter(|(width, _)| **width == k) else {
+        bail!("{OP}: expected xs of shape [.., {k}], got {:?}", xs.dims())
+    };
+    let shape = checked_shape(OP, &[leading, &[n]].concat())?;
+    let rows = copy::contiguous(xs)?.reshape((leading.iter().product::<usize>(), k))?;
+    let ys = rows.matmul(&weight.t()?)?;
+    bias.into_iter().try_fold(ys, |ys, bias| ys.broadcast_add(bias))?.reshape(shape)
 }
 
 /// The layer `weight` and `bias` of `vb`, which a `VarMap` fills as `candle_nn::linear` does.
@@ -130,7 +155,7 @@ pub fn linear_b(inputs: usize, outputs: usize, bias: bool, vb: VarBuilder) -> Re
 
 #[cfg(test)]
 mod tests {
-    use candle_core::{DType, Device};
+    use candle_core::Device;
 
     use super::*;
 
@@ -142,7 +167,8 @@ mod tests {
         let matrix = matrix.bias(&counting(3)?.unsqueeze(0)?)?;
         for xs in [counting(4)?, counting(24)?.reshape((1, 2, 1, 4, 3))?.t()?] {
             assert!(suits_candle(&matrix, &xs));
-            let (got, own) = (by_candle(&matrix, &xs)?, project_to(OP, &matrix, &xs, DType::F32)?);
+            let got = by_candle(&matrix.stored().squeeze(0)?, matrix.biases(), &xs)?;
+            let own = project_to(OP, &matrix, &xs, DType::F32)?;
             assert_eq!(got.dims(), own.dims());
             assert_eq!(got.flatten_all()?.to_vec1::<f32>()?, own.flatten_all()?.to_vec1::<f32>()?);
             assert!(!suits_candle(&matrix, &xs.to_dtype(DType::F16)?));

@@ -16,7 +16,7 @@ use super::json::Keys;
 use super::matrices::{Precision, read_floats, read_whole};
 use super::packing::{self, Encoding};
 use super::reader::read_layer;
-use super::source::{Source, StoredType, TensorFiles, safetensors};
+use super::source::{Role, Source, StoredType, TensorFiles, safetensors};
 use super::{read_text, within};
 use crate::format::Format;
 use crate::layer::MoeLayer;
@@ -355,13 +355,14 @@ impl Checkpoint {
         }
         let precision = Precision { all: None, ..self.0.precision };
         let weights = read_whole(files, (self.encoding(), precision), name, device)?;
-        let (count, scale) = (weights.dims().0, name.replace(".weight", ".scale"));
-        // The `.scale` of Gemma's router weighs the router's input, and has another size.
-        let is_per_matrix = |dims: &[usize]| dims.iter().product::<usize>() == count;
-        if self.gguf().is_some() && scale != name && files.dims(&scale).is_ok_and(is_per_matrix) {
-            return weights.scale(&files.tensor(&scale)?.floats(device)?.reshape(count)?);
+        let scale = name.replace(".weight", ".scale");
+        // The `.scale` of Gemma's router weighs the router's input.
+        let is_own = scale != name && !scale.ends_with("ffn_gate_inp.scale");
+        if !(self.gguf().is_some() && is_own && self.contains(&scale)) {
+            return Ok(weights);
         }
-        Ok(weights)
+        let scale = files.open(&scale, &[&[weights.dims().0]], Role::Copied)?;
+        weights.scale(&scale.floats(device)?)
     }
 
     /// The linear layer `NAME.weight`, read as by [`weights`](Self::weights), with `NAME.bias` if there
@@ -410,7 +411,18 @@ impl Checkpoint {
                 let tensor =
                     Tensor::from_raw_buffer(&stored.read()?, dtype, &stored.dims, &Device::Cpu)?;
                 let chosen = floats.and_then(Format::dtype).filter(|_| dtype == DType::F64);
-                tensor.to_dtype(chosen.unwrap_or(dtype))?.to_device(device)
+                let Some(chosen) = chosen else { return tensor.to_device(device) };
+                let (wide, narrow) = (tensor.flatten_all()?, tensor.to_dtype(chosen)?);
+                let back = narrow.flatten_all()?.to_dtype(DType::F64)?.to_vec1::<f64>()?;
+                if wide
+                    .to_vec1::<f64>()?
+                    .iter()
+                    .zip(back)
+                    .any(|(x, y)| x.is_finite() && !y.is_finite())
+                {
+                    bail!("{name} has a value that is too large for {}", chosen.as_str())
+                }
+                narrow.to_device(device)
             }
         }
     }

@@ -343,10 +343,11 @@ fn tensors_come_as_stored_or_in_the_chosen_type() -> Result<()> {
 #[test]
 fn a_conversion_keeps_infinities_and_makes_none_at_any_rank() -> Result<()> {
     let mut fixture = Fixture::open("mixtral")?;
-    for dims in [&[2][..], &[1, 2], &[1, 1, 1, 2]] {
+    let (bf16, f64) = (DType::BF16, DType::F64);
+    for (dims, stored) in [(&[2][..], bf16), (&[1, 2], bf16), (&[1, 1, 1, 2], bf16), (&[2], f64)] {
         for (name, first) in [("mask", f32::NEG_INFINITY), ("large", 1e6)] {
             let tensor = Tensor::from_slice(&[first, 0.5], dims, CPU)?;
-            fixture.tensors.insert(name.into(), tensor.to_dtype(DType::BF16)?);
+            fixture.tensors.insert(name.into(), tensor.to_dtype(stored)?);
         }
         let folder = fixture.save()?;
         let open = |dtype| Checkpoint::options().dtype(dtype).open(&folder);
@@ -367,6 +368,14 @@ fn weights_multiply_as_the_layers_own_or_are_refused() -> Result<()> {
     let named = gemma.weights("blk.1.ffn_down_exps.weight", CPU)?;
     assert_close(&mul_mat_id(&named, &xs, &ids)?, &mul_mat_id(own, &xs, &ids)?, 0.0)?;
     gemma.weights("blk.1.ffn_gate_inp.weight", CPU)?;
+    let path = tempfile::NamedTempFile::new()?;
+    let mut bytes = fs::read(Fixture::open("gemma4")?.folder.join("model.gguf"))?;
+    // Gives the router's weight and its scale, which has another size, an ordinary layer's name.
+    while let Some(at) = bytes.windows(12).position(|name| name == b"ffn_gate_inp") {
+        bytes[at..at + 12].copy_from_slice(b"attn_outputs");
+    }
+    fs::write(&path, bytes)?;
+    assert_refused(Checkpoint::open(&path)?.linear("blk.1.attn_outputs", CPU), &["outputs.scale"]);
 
     let fixture = Fixture::open("gpt_oss")?;
     let name = fixture.name("experts.down_proj");

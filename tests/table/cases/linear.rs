@@ -77,10 +77,13 @@ fn refuses_wrong_shapes(backend: &Backend) -> Result<()> {
     let two = random.weights(Format::F32, (2, 5, 24))?.on(backend)?;
     let mut normal = |dims: &[usize]| backend.put(&random.normal(dims, 1.0, DType::F32)?);
     let (weight, xs) = (normal(&[5, 24])?, normal(&[3, 24])?);
+    let vast = normal(&[24])?.broadcast_as((1 << 32, 1 << 32, 24))?;
     for (result, words) in [
         (nn::Linear::try_from(two).map(drop), "(2, 5, 24)"),
         (nn::Linear::new(weight.clone(), None).forward(&normal(&[3, 23])?).map(drop), "24"),
-        (nn::Linear::new(weight, Some(normal(&[4])?)).forward(&xs).map(drop), "shape mismatch"),
+        (nn::Linear::new(weight.clone(), Some(normal(&[3, 5])?)).forward(&xs).map(drop), "a bias"),
+        (nn::Linear::new(weight.get(0)?, None).forward(&xs).map(drop), "[N, K]"),
+        (nn::Linear::new(weight, None).forward(&vast).map(drop), "Linear"),
     ] {
         let message = result.err().map(|error| error.to_string()).unwrap_or_default();
         ensure!(message.contains(words), "expected `{words}` in `{message}`");
@@ -91,7 +94,7 @@ fn refuses_wrong_shapes(backend: &Backend) -> Result<()> {
 fn f64_weights(backend: &Backend) -> Result<()> {
     let on =
         |values: &[[f64; 2]]| Tensor::from_slice(values.as_flattened(), (1, 2), &backend.device);
-    let got = nn::Linear::new(on(&[[1.0, 1e-12]])?, None).forward(&on(&[[1.0, 1.0]])?)?;
+    let got = nn::Linear::new(on(&[[1.0, 1e-12]])?, None).forward(&on(&[[1.0, 1.0]])?.get(0)?)?;
     ensure!(values(&got)? == [1.0 + 1e-12], "the product was rounded: {got}");
     Ok(())
 }
