@@ -48,7 +48,7 @@ fn to_logits(call: SoftmaxCall, strip: Strip, first: usize, values: &mut [f64]) 
 /// Both policies treat NaN as `+inf`.
 #[inline(always)]
 fn nan_to_inf(logit: f64) -> f64 {
-    if logit < f64::INFINITY { logit } else { f64::INFINITY }
+    if logit.is_nan() { f64::INFINITY } else { logit }
 }
 
 #[inline(always)]
