@@ -81,11 +81,7 @@ fn projection(
         bail!("{OP}: expected {what} of shape [_, {hidden}], got {:?}", weight.dims())
     }
     check_device(OP, what, weight, beside)?;
-    let weights = ExpertWeights::from_tensor(&weight.unsqueeze(0)?)?.exact_activations(true);
-    match linear.bias() {
-        Some(bias) => weights.bias(&bias.unsqueeze(0)?),
-        None => Ok(weights),
-    }
+    Ok(ExpertWeights::from_linear(weight, linear.bias())?.exact_activations(true))
 }
 
 impl MoeLayer {

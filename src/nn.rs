@@ -57,10 +57,7 @@ impl Parameters {
         if weight.dtype() == DType::F64 {
             return Ok(Self::Double(weight, bias));
         }
-        let matrix = ExpertWeights::from_tensor(&weight.unsqueeze(0)?)?;
-        bias.iter()
-            .try_fold(matrix, |matrix, bias| matrix.bias(&bias.unsqueeze(0)?))
-            .map(Self::Matrix)
+        ExpertWeights::from_linear(&weight, bias.as_ref()).map(Self::Matrix)
     }
 }
 

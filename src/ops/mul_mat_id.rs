@@ -63,6 +63,6 @@ pub(crate) fn project_to(
     }
     let mut operands = Operands::new(op, xs);
     let matrices = weights.matrices(&mut operands)?;
-    let spec = MulMatIdSpec { out_dtype, ..MulMatIdSpec::projection(&mut operands, matrices, xs)? };
+    let spec = MulMatIdSpec::projection(&mut operands, matrices, xs, out_dtype)?;
     Call::new(Spec::MulMatId(spec), operands, shape).run()
 }

@@ -68,21 +68,17 @@ impl MulMatIdSpec {
         })
     }
 
-    /// Every row of `xs` `[.., K]` through matrix 0, to F32.
-    pub fn projection(operands: &mut Operands, weights: Matrices, xs: &Tensor) -> Result<Self> {
+    /// Every row of `xs` `[.., K]` through matrix 0, to F32 or the type of `xs`.
+    pub fn projection(
+        operands: &mut Operands,
+        weights: Matrices,
+        xs: &Tensor,
+        out_dtype: DType,
+    ) -> Result<Self> {
         let tokens = count_tokens(operands.op, xs, weights.k)?;
         checked_shape(operands.op, &[tokens, weights.n])?;
         let xs = operands.rows("xs", xs)?;
-        Ok(Self {
-            weights,
-            tokens,
-            slots: 1,
-            inputs: 1,
-            xs,
-            ids: None,
-            first_id: 0,
-            out_dtype: DType::F32,
-        })
+        Ok(Self { weights, tokens, slots: 1, inputs: 1, xs, ids: None, first_id: 0, out_dtype })
     }
 }
 

@@ -88,6 +88,15 @@ impl ExpertWeights {
         Ok(Self::plain(format, stack_dims(op, weights.dims())?, weights.clone()))
     }
 
+    /// A linear layer's `weight` `[N, K]` and `bias` `[N]`, as a stack of one.
+    pub(crate) fn from_linear(weight: &Tensor, bias: Option<&Tensor>) -> Result<Self> {
+        let matrix = Self::from_tensor(&weight.unsqueeze(0)?)?;
+        match bias {
+            Some(bias) => matrix.bias(&bias.unsqueeze(0)?),
+            None => Ok(matrix),
+        }
+    }
+
     /// Multiplies the output of matrix `e` by `scale[e]`, before any bias. `scale` is `[E]`, in any
     /// float type and layout, and is not copied.
     ///

@@ -7,7 +7,7 @@ use candle_core::utils;
 use libtest_mimic::{Arguments, Trial};
 
 /// A test that fails by an error or a panic.
-pub fn trial(name: &str, test: impl FnOnce() -> Result<()> + Send + 'static) -> Trial {
+pub fn trial(name: impl Into<String>, test: impl FnOnce() -> Result<()> + Send + 'static) -> Trial {
     Trial::test(name, || Ok(test().map_err(|error| format!("{error:#}"))?))
 }
 

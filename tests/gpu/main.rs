@@ -15,20 +15,17 @@ mod plans;
 mod small_blocks;
 
 use candle_moe_ops::Format;
-use libtest_mimic::{Arguments, Trial};
+use libtest_mimic::Arguments;
+use support::checks::trial;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 use support::emulator;
 
-fn trial(
-    name: impl Into<String>,
-    body: impl FnOnce() -> anyhow::Result<()> + Send + 'static,
-) -> Trial {
-    Trial::test(name, move || body().map_err(|error| format!("{error:#}").into()))
-}
-
 /// A test that needs the emulator, and is ignored with the reason if that cannot run.
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
-fn emulated(name: String, body: impl FnOnce() -> anyhow::Result<()> + Send + 'static) -> Trial {
+fn emulated(
+    name: String,
+    body: impl FnOnce() -> anyhow::Result<()> + Send + 'static,
+) -> libtest_mimic::Trial {
     let reason = emulator::unavailable();
     trial(name, body).with_ignored_flag(reason.is_some()).with_kind(reason.unwrap_or_default())
 }

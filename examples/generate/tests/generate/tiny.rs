@@ -65,7 +65,7 @@ pub fn trials() -> Vec<Trial> {
     ];
     for model in MODELS {
         for (name, test) in tests {
-            trials.push(trial(&format!("tiny::{model}::{name}"), move || test(&Case::new(model)?)));
+            trials.push(trial(format!("tiny::{model}::{name}"), move || test(&Case::new(model)?)));
         }
     }
     trials
