@@ -1,14 +1,12 @@
 //! The MoE layer: a gate projection, a router and experts. It owns no kernel.
 
 use candle_core::{D, DType, Device, Module, Result, Tensor, bail};
-use candle_nn::Linear;
 
+use crate::nn::Linear;
 use crate::ops::experts::{Experts, Projection};
-use crate::ops::mul_mat_id::project;
 use crate::ops::router::{Router, Routing};
 use crate::spec::{check_device, count_tokens};
 use crate::tensors::copy;
-use crate::weights::ExpertWeights;
 
 const OP: &str = "MoeLayer";
 
@@ -29,10 +27,13 @@ const OP: &str = "MoeLayer";
 /// ```
 #[derive(Clone, Debug)]
 pub struct MoeLayer {
-    gate: ExpertWeights,
+    /// E and H.
+    count: usize,
+    hidden: usize,
+    gate: Linear,
     router: Router,
     experts: Experts,
-    shared: Option<(Experts, Option<ExpertWeights>)>,
+    shared: Option<(Experts, Option<Linear>)>,
     norms: Option<InputNorms>,
     latent: Option<Latent>,
 }
@@ -63,36 +64,70 @@ impl InputNorms {
 /// Nemotron's projections into and out of the narrower space in which its routed experts work.
 #[derive(Clone, Debug)]
 pub(crate) struct Latent {
-    /// `(1, L, H)`.
-    pub down: ExpertWeights,
-    /// `(1, H, L)`.
-    pub up: ExpertWeights,
+    /// `[L, H]`.
+    pub down: Linear,
+    /// `[H, L]`.
+    pub up: Linear,
 }
 
-/// A `Linear` for the crate's own dense kernel, which gives the same bits at any batch size.
-fn projection(
+/// What [`MoeLayer::shared`] takes as a gate: `None`, an [`nn::Linear`](Linear), or a
+/// `candle_nn::Linear` with or without `Some`.
+// With a second `Option` here, Rust could not infer the type of a bare `None`.
+#[diagnostic::on_unimplemented(note = "pass an `nn::Linear` by itself, without `Some`")]
+pub trait SharedGate {
+    /// The gate, if there is one.
+    fn into_gate(self) -> Option<Linear>;
+}
+
+impl SharedGate for Option<candle_nn::Linear> {
+    fn into_gate(self) -> Option<Linear> {
+        self.map(Linear::from)
+    }
+}
+
+impl SharedGate for candle_nn::Linear {
+    fn into_gate(self) -> Option<Linear> {
+        Some(self.into())
+    }
+}
+
+impl SharedGate for Linear {
+    fn into_gate(self) -> Option<Linear> {
+        Some(self)
+    }
+}
+
+/// `linear`, checked and with exact activations, and its number of rows.
+fn checked_gate(
     what: &str,
-    linear: &Linear,
+    linear: Linear,
     hidden: usize,
     beside: &Tensor,
-) -> Result<ExpertWeights> {
-    let weight = linear.weight();
-    if !matches!(*weight.dims(), [_, width] if width == hidden) {
-        bail!("{OP}: expected {what} of shape [_, {hidden}], got {:?}", weight.dims())
+) -> Result<(Linear, usize)> {
+    let matrix = match linear.matrix() {
+        Ok(matrix) => matrix,
+        Err(error) => bail!("{OP}: {what}: {error}"),
+    };
+    let (_, rows, width) = matrix.dims();
+    if width != hidden {
+        bail!("{OP}: expected {what} of shape [_, {hidden}], got [{rows}, {width}]")
     }
-    check_device(OP, what, weight, beside)?;
-    Ok(ExpertWeights::from_linear(weight, linear.bias())?.exact_activations(true))
+    check_device(OP, what, matrix.stored(), beside)?;
+    Ok((linear.exact_activations(true), rows))
 }
 
 impl MoeLayer {
     /// A layer whose `gate` `[E, H]` gives the logits for `router`. `experts` are those E, or a
     /// [shard](Experts::shard) of them.
     ///
+    /// The gate is a `candle_nn::Linear`, or an [`nn::Linear`](Linear) in any format. Its input is
+    /// never rounded, and its logits are F32.
+    ///
     /// # Errors
     /// If the shapes or devices disagree, `experts` are fewer than E and are no shard, or the
     /// router's options do not fit E experts.
-    pub fn new(gate: Linear, router: Router, experts: Experts) -> Result<Self> {
-        Self::with_latent(gate, router, experts, None)
+    pub fn new(gate: impl Into<Linear>, router: Router, experts: Experts) -> Result<Self> {
+        Self::with_latent(gate.into(), router, experts, None)
     }
 
     /// [`new`](Self::new), for `experts` that may work in a `latent` space whose shapes fit them.
@@ -103,9 +138,8 @@ impl MoeLayer {
         latent: Option<Latent>,
     ) -> Result<Self> {
         let up = experts.up();
-        let hidden = latent.as_ref().map_or(up, |latent| &latent.down).dims().2;
-        let gate = projection("a gate", &gate, hidden, up.stored())?;
-        let count = gate.dims().1;
+        let hidden = latent.as_ref().map_or(Ok(up), |latent| latent.down.matrix())?.dims().2;
+        let (gate, count) = checked_gate("a gate", gate, hidden, up.stored())?;
         if experts.ids().end > count {
             bail!(
                 "{OP}: expected a gate with a row for each of experts {:?}, got {count} rows",
@@ -114,7 +148,7 @@ impl MoeLayer {
         }
         experts.check_covers(OP, "the gate's rows", count)?;
         router.check(OP, count, up.stored())?;
-        Ok(Self { gate, router, experts, shared: None, norms: None, latent })
+        Ok(Self { count, hidden, gate, router, experts, shared: None, norms: None, latent })
     }
 
     /// Gives the router and the experts RMS norms with these weights `[H]`. The router's
@@ -131,18 +165,20 @@ impl MoeLayer {
     ///
     /// # Errors
     /// If the shapes or devices disagree.
-    pub fn shared(self, expert: Experts, gate: Option<Linear>) -> Result<Self> {
-        let (hidden, beside) = (self.gate.dims().2, self.gate.stored());
+    pub fn shared(self, expert: Experts, gate: impl SharedGate) -> Result<Self> {
+        let (hidden, beside) = (self.hidden, self.experts.up().stored());
         let dims = expert.up().dims();
         if (dims.0, dims.2) != (1, hidden) {
             bail!("{OP}: expected a shared expert with up of shape (1, _, {hidden}), got {dims:?}")
         }
         check_device(OP, "the shared expert", expert.up().stored(), beside)?;
-        let gate =
-            gate.map(|gate| projection("a shared gate", &gate, hidden, beside)).transpose()?;
-        if let Some(rows) = gate.as_ref().map(|gate| gate.dims().1).filter(|&rows| rows != 1) {
-            bail!("{OP}: expected a shared gate of shape [1, {hidden}], got [{rows}, {hidden}]")
-        }
+        let checked = |gate| match checked_gate("a shared gate", gate, hidden, beside)? {
+            (gate, 1) => Ok(gate),
+            (_, rows) => {
+                bail!("{OP}: expected a shared gate of shape [1, {hidden}], got [{rows}, {hidden}]")
+            }
+        };
+        let gate = gate.into_gate().map(checked).transpose()?;
         Ok(Self { shared: Some((expert, gate)), ..self })
     }
 
@@ -178,10 +214,10 @@ impl MoeLayer {
     /// If the shape, type or device of `xs` does not fit.
     pub fn route(&self, xs: &Tensor) -> Result<Routing> {
         let Some(norms) = &self.norms else {
-            return self.router.route(&project(OP, &self.gate, xs)?);
+            return self.router.route(&self.gate.project(OP, xs)?);
         };
-        let weight = (norms.router.to_dtype(DType::F32)? / (self.gate.dims().2 as f64).sqrt())?;
-        self.router.route(&project(OP, &self.gate, &norms.apply(&self.widened(xs)?, &weight)?)?)
+        let weight = (norms.router.to_dtype(DType::F32)? / (self.hidden as f64).sqrt())?;
+        self.router.route(&self.gate.project(OP, &norms.apply(&self.widened(xs)?, &weight)?)?)
     }
 
     /// The layer's output for a given `routing` `[.., k]`, shared expert included.
@@ -189,7 +225,7 @@ impl MoeLayer {
     /// # Errors
     /// If a shape, type or device does not fit, or a [`Router`] chose from more than E experts.
     pub fn forward_routed(&self, xs: &Tensor, routing: &Routing) -> Result<Tensor> {
-        let count = self.gate.dims().1;
+        let count = self.count;
         if let Some(choices) = routing.choices().filter(|&choices| choices > count) {
             bail!("{OP}: expected a routing among {count} experts, got logits for {choices}")
         }
@@ -205,8 +241,8 @@ impl MoeLayer {
 
     /// `xs`, checked, as F32: a layer of several steps rounds only its result.
     fn widened(&self, xs: &Tensor) -> Result<Tensor> {
-        count_tokens(OP, xs, self.gate.dims().2)?;
-        check_device(OP, "xs", xs, self.gate.stored())?;
+        count_tokens(OP, xs, self.hidden)?;
+        check_device(OP, "xs", xs, self.experts.up().stored())?;
         copy::to_dtype(xs, DType::F32)
     }
 
@@ -214,12 +250,12 @@ impl MoeLayer {
     fn mix(&self, xs: &Tensor, routing: &Routing) -> Result<Tensor> {
         let shared = self.shared.as_ref().filter(|_| self.experts.ids().contains(&0));
         let gate = shared.and_then(|(_, gate)| gate.as_ref());
-        let logits = gate.map(|gate| project(OP, gate, xs)).transpose()?;
+        let logits = gate.map(|gate| gate.project(OP, xs)).transpose()?;
         let Some(Latent { down, up }) = &self.latent else {
             let shared = shared.map(|(expert, _)| (expert, logits.as_ref()));
             return self.experts.forward_with(xs, routing, shared);
         };
-        let routed = project(OP, up, &self.experts.forward(&project(OP, down, xs)?, routing)?)?;
+        let routed = up.project(OP, &self.experts.forward(&down.project(OP, xs)?, routing)?)?;
         let Some((expert, _)) = shared.filter(|_| routed.elem_count() > 0) else {
             return Ok(routed);
         };
@@ -252,7 +288,7 @@ impl MoeLayer {
     /// # Errors
     /// If its options do not fit the layer's E experts, or its selection bias is on another device.
     pub fn with_router(self, router: Router) -> Result<Self> {
-        router.check("MoeLayer::with_router", self.gate.dims().1, self.gate.stored())?;
+        router.check("MoeLayer::with_router", self.count, self.experts.up().stored())?;
         Ok(Self { router, ..self })
     }
 
@@ -278,6 +314,8 @@ impl MoeLayer {
             Result::Ok(Latent { down: down.to_device(device)?, up: up.to_device(device)? })
         });
         Ok(Self {
+            count: self.count,
+            hidden: self.hidden,
             gate: self.gate.to_device(device)?,
             router: self.router.to_device(device)?,
             experts: self.experts.to_device(device)?,

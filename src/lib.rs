@@ -22,7 +22,7 @@ mod tensors;
 mod weights;
 
 pub use format::Format;
-pub use layer::MoeLayer;
+pub use layer::{MoeLayer, SharedGate};
 pub use load::checkpoint::{Checkpoint, CheckpointOptions};
 pub use load::config::MoeConfig;
 pub use load::gguf::Gguf;

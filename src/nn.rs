@@ -3,10 +3,10 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Error, Module, Result, Tensor, bail};
+use candle_core::{DType, Device, Error, Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
-use crate::ops::mul_mat_id::project_to;
+use crate::ops::mul_mat_id::{project, project_to};
 use crate::spec::{check_dims, check_view, checked_shape};
 use crate::tensors::copy;
 use crate::weights::ExpertWeights;
@@ -67,6 +67,32 @@ impl Linear {
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
         let invalid = |error: Error| Parameters::Invalid(error.to_string().into());
         Self(Parameters::new(weight, bias).unwrap_or_else(invalid))
+    }
+
+    /// The stack of one matrix that this crate's kernels multiply.
+    pub(crate) fn matrix(&self) -> Result<&ExpertWeights> {
+        match &self.0 {
+            Parameters::Matrix(matrix) => Ok(matrix),
+            Parameters::Double(..) => bail!("expected a weight in F32, F16 or BF16, got F64"),
+            Parameters::Invalid(cause) => bail!("{cause}"),
+        }
+    }
+
+    /// The product in F32, always by this crate's kernels: on the CPU they give a token the same bits
+    /// at any batch size. Errors name `op`.
+    pub(crate) fn project(&self, op: &'static str, xs: &Tensor) -> Result<Tensor> {
+        project(op, self.matrix()?, xs)
+    }
+
+    pub(crate) fn exact_activations(self, exact: bool) -> Self {
+        match self.0 {
+            Parameters::Matrix(matrix) => Self(Parameters::Matrix(matrix.exact_activations(exact))),
+            other => Self(other),
+        }
+    }
+
+    pub(crate) fn to_device(&self, device: &Device) -> Result<Self> {
+        self.matrix()?.to_device(device)?.try_into()
     }
 }
 
@@ -152,8 +178,6 @@ pub fn linear_b(inputs: usize, outputs: usize, bias: bool, vb: VarBuilder) -> Re
 
 #[cfg(test)]
 mod tests {
-    use candle_core::Device;
-
     use super::*;
 
     /// Only a GPU takes this way by itself.

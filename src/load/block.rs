@@ -9,14 +9,14 @@ pub(super) struct MoeBlock {
     pub count: usize,
     pub hidden: usize,
     /// The weight `[E, H]` and the bias that give the logits.
-    pub gate: (String, Option<String>),
+    pub gate: Matrices,
     /// Without its selection bias.
     pub router: Router,
     pub selection_bias: Option<String>,
     pub routed: Mlp,
     pub shared: Option<Mlp>,
     /// The weight `[1, H]` whose sigmoid weighs the shared expert.
-    pub shared_gate: Option<String>,
+    pub shared_gate: Option<Matrices>,
     /// The width in which the routed experts work, and the projections into it and out of it.
     pub latent: Option<(usize, [Matrices; 2])>,
     /// The weights of the router's and the experts' RMS norms, and their epsilon.
@@ -56,14 +56,15 @@ pub(super) enum Inputs {
     },
 }
 
-/// One projection of each expert of an [`Mlp`].
+/// A linear layer, or one projection of each expert of an [`Mlp`].
+#[derive(Clone)]
 pub(super) struct Matrices {
     pub weight: Place,
     pub epilogue: Epilogue,
 }
 
 /// What follows a product.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Epilogue {
     pub scale: Option<Place>,
     pub bias: Option<Place>,
@@ -103,6 +104,11 @@ impl Epilogue {
 }
 
 impl Matrices {
+    pub fn linear(weight: String, bias: Option<String>) -> Self {
+        let epilogue = Epilogue { bias: bias.map(Place::Single), scale: None };
+        Self { weight: Place::Single(weight), epilogue }
+    }
+
     fn places(&self) -> impl Iterator<Item = &Place> {
         [&self.weight].into_iter().chain(self.epilogue.places())
     }
@@ -131,11 +137,12 @@ impl Mlp {
 impl MoeBlock {
     /// Every tensor that the whole block is read from, less what a packing adds to a matrix.
     pub fn names(&self) -> impl Iterator<Item = String> {
-        let latent = self.latent.iter().flat_map(|(_, both)| both).flat_map(Matrices::places);
+        let latent = self.latent.iter().flat_map(|(_, both)| both);
+        let linears =
+            latent.chain([&self.gate]).chain(&self.shared_gate).flat_map(Matrices::places);
         let mlps = [&self.routed].into_iter().chain(&self.shared).flat_map(Mlp::places);
-        let small = [&self.gate.1, &self.selection_bias, &self.shared_gate].into_iter().flatten();
         let norms = self.norms.iter().flat_map(|(weights, _)| weights);
-        let small = small.chain(norms).chain([&self.gate.0]).cloned();
-        small.chain(mlps.chain(latent).flat_map(|place| place.names(self.count)))
+        let small = norms.chain(&self.selection_bias).cloned();
+        small.chain(mlps.chain(linears).flat_map(|place| place.names(self.count)))
     }
 }

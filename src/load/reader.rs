@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
-use candle_nn::{Init, Linear};
+use candle_nn::Init;
 
 use super::block::{Epilogue, Inputs, Matrices, Mlp, MoeBlock, Place};
 use super::describe::names_of_any_family;
@@ -14,6 +14,7 @@ use super::packing::{self, Encoding};
 use super::source::{RANDOM, Role, Source};
 use crate::format::Format;
 use crate::layer::{Latent, MoeLayer};
+use crate::nn::Linear;
 use crate::ops::experts::Experts;
 use crate::tensors::copy;
 use crate::weights::ExpertWeights;
@@ -80,9 +81,7 @@ impl BlockReader<'_> {
         let (block, held) = (self.block, &self.matrices.held);
         let MoeBlock { count, hidden, .. } = *block;
         // The gate comes first: it vouches for E, and shows whether the source holds its tensors.
-        let weight = self.gate_weight(&block.gate.0, count)?;
-        let bias = block.gate.1.as_ref().map(|name| self.small(name, &[count], ZEROS));
-        let gate = Linear::new(weight, bias.transpose()?);
+        let gate = self.linear(&block.gate, (count, hidden), true)?;
         let mut router = block.router.clone();
         if let Some(name) = &block.selection_bias {
             let bias = self.exact(name, &[&[count], &[1, count]], ZEROS)?;
@@ -108,8 +107,11 @@ impl BlockReader<'_> {
         let Some(shared) = block.shared.as_ref().filter(|_| held.start == 0) else {
             return Ok(layer);
         };
-        let gate = block.shared_gate.as_ref().map(|name| self.gate_weight(name, 1)).transpose()?;
-        layer.shared(self.experts(shared, hidden)?, gate.map(|weight| Linear::new(weight, None)))
+        let expert = self.experts(shared, hidden)?;
+        match &block.shared_gate {
+            Some(gate) => layer.shared(expert, self.linear(gate, (1, hidden), true)?),
+            None => layer.shared(expert, None),
+        }
     }
 
     /// A tensor that is never rounded: in F32, or in the type that a `VarBuilder` holds it in.
@@ -122,8 +124,8 @@ impl BlockReader<'_> {
         self.exact(name, &[dims], init)
     }
 
-    fn gate_weight(&self, name: &str, rows: usize) -> Result<Tensor> {
-        let hidden = self.block.hidden;
+    /// A gate's weight, which is never rounded.
+    fn gate_weight(&self, name: &str, rows: usize, hidden: usize) -> Result<ExpertWeights> {
         if !packing::is_packed(self.matrices.source, name)? {
             let (MatrixReader { source, encoding, .. }, dims) = (&self.matrices, &[rows, hidden]);
             let weight = self.small(name, dims, RANDOM)?;
@@ -131,11 +133,32 @@ impl BlockReader<'_> {
                 // This refuses FP8 whose scale is lost.
                 packing::open(*source, *encoding, name, (&[dims], dims), Role::Copied)?;
             }
-            return Ok(weight);
+            return ExpertWeights::from_linear(&weight, None);
         }
         let precision = Precision { all: Some(Format::F32), floats: None };
         let reader = MatrixReader { precision, ..self.matrices.clone() };
-        reader.read_plain(&Place::Single(name.to_owned()), rows, hidden)?.dequantize()?.squeeze(0)
+        reader.read_plain(&Place::Single(name.to_owned()), rows, hidden)
+    }
+
+    /// Any linear layer `[n, k]` of the block. Every token passes through these, so they are not
+    /// quantised as they load.
+    fn linear(&self, matrices: &Matrices, (n, k): (usize, usize), is_gate: bool) -> Result<Linear> {
+        let precision = Precision { all: None, ..self.matrices.precision };
+        let reader = MatrixReader { precision, ..self.matrices.clone() };
+        let mut weights = [match is_gate {
+            true => self.gate_weight(&matrices.weight.name(0), n, k)?,
+            false => reader.read_plain(&matrices.weight, n, k)?,
+        }];
+        self.finish(&mut weights, &[Part::Whole], &matrices.epilogue)?;
+        let [weights] = weights;
+        weights.try_into()
+    }
+
+    /// Any projection of the routed or the shared experts: its parts, and whether it was transposed.
+    fn stack(&self, matrices: &Matrices, layout: &Layout) -> Result<(Vec<ExpertWeights>, bool)> {
+        let (mut weights, is_transposed) = self.matrices.read(&matrices.weight, layout)?;
+        self.finish(&mut weights, layout.parts, &matrices.epilogue)?;
+        Ok((weights, is_transposed))
     }
 
     /// The values of shape `dims` that each held expert has at `place`, stacked.
@@ -201,12 +224,11 @@ impl BlockReader<'_> {
             Stacking::RowsOrColumns => &[false, true],
         };
         let mut read = |matrices: &Matrices, parts: &[Part], n, k| {
-            let layout = Layout { parts, n, k, transposed };
-            let (mut weights, is_transposed) = self.matrices.read(&matrices.weight, &layout)?;
+            let (weights, is_transposed) =
+                self.stack(matrices, &Layout { parts, n, k, transposed })?;
             if transposed.len() > 1 {
                 transposed = if is_transposed { &[true] } else { &[false] };
             }
-            self.finish(&mut weights, parts, &matrices.epilogue)?;
             Result::Ok(weights)
         };
         let (width, whole) = (mlp.width, &[Part::Whole]);
@@ -237,23 +259,13 @@ impl BlockReader<'_> {
         Ok(experts.activation(self.block.activation))
     }
 
-    /// Every token passes through these two, so they are not quantised.
     fn latent(&self, [down, up]: &[Matrices; 2], width: usize) -> Result<Latent> {
-        let precision = Precision { all: None, ..self.matrices.precision };
-        let reader = MatrixReader { precision, ..self.matrices.clone() };
-        let read = |weight: &Place, epilogue: &Epilogue, n, k| {
-            let mut weights = [reader.read_plain(weight, n, k)?];
-            self.finish(&mut weights, &[Part::Whole], epilogue)?;
-            let [weights] = weights;
-            Result::Ok(weights)
-        };
+        let (hidden, mut up) = (self.block.hidden, up.clone());
         // The shards' outputs are summed, so only one of them may add a bias.
-        let unbiased = Epilogue { scale: up.epilogue.scale.clone(), bias: None };
-        let last = if reader.held.start == 0 { &up.epilogue } else { &unbiased };
-        let hidden = self.block.hidden;
+        up.epilogue.bias.take_if(|_| self.matrices.held.start > 0);
         Ok(Latent {
-            down: read(&down.weight, &down.epilogue, width, hidden)?,
-            up: read(&up.weight, last, hidden, width)?,
+            down: self.linear(down, (width, hidden), false)?,
+            up: self.linear(&up, (hidden, width), false)?,
         })
     }
 }

@@ -104,6 +104,22 @@ fn exact_activations_reach_every_expert_and_no_gate_or_adapter() -> Result<()> {
 }
 
 #[test]
+fn gates_may_be_quantised_and_their_input_is_not_rounded() -> Result<()> {
+    let xs = normal(1, &[5, 64])?;
+    let experts = |count| crate::inputs::random_experts(Format::F32, count, 64, 32);
+    let gate = |rows| random_weights(4, Format::Q4_0, (1, rows, 64));
+    let ours = |rows| candle_moe_ops::nn::Linear::try_from(gate(rows)?);
+    let candles = |rows| Result::Ok(Linear::new(gate(rows)?.dequantize()?.squeeze(0)?, None));
+    let small = MoeLayer::new(ours(4)?, Router::top_k(2), experts(4)?)?;
+    let dense = MoeLayer::new(candles(4)?, Router::top_k(2), experts(4)?)?;
+    let got = small.shared(experts(1)?, ours(1)?)?.exact_activations(false).forward(&xs)?;
+    let expected = dense.shared(experts(1)?, candles(1)?)?.forward(&xs)?;
+    let energy = |values: &Tensor| values.sqr()?.sum_all()?.to_scalar::<f32>();
+    assert!(energy(&(got - &expected)?)? < 1e-10 * energy(&expected)?);
+    Ok(())
+}
+
+#[test]
 fn scales_biases_and_adapters_see_steps_through_detached_views() -> Result<()> {
     for dtype in [DType::F32, DType::F16, DType::BF16, DType::F64] {
         let half = if dtype == DType::F64 { DType::BF16 } else { dtype };

@@ -98,11 +98,13 @@ impl<'a> GgufLayer<'a> {
         Ok(MoeBlock {
             count,
             hidden,
-            gate: (self.name("ffn_gate_inp.weight"), gate_bias),
+            gate: Matrices::linear(self.name("ffn_gate_inp.weight"), gate_bias),
             router: self.router()?,
             selection_bias: self.optional("exp_probs_b.bias", family.gguf.needs_selection_bias),
             routed: self.mlp("exps")?,
-            shared_gate: shared_gate.filter(|_| shared.is_some()),
+            shared_gate: shared_gate
+                .filter(|_| shared.is_some())
+                .map(|name| Matrices::linear(name, None)),
             shared,
             latent: self.latent()?,
             norms: eps.transpose()?.map(|eps| (norms, eps)),

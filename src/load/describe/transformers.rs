@@ -49,7 +49,7 @@ pub(in crate::load) fn describe(
     Ok(MoeBlock {
         count,
         hidden: model.hidden,
-        gate: (gate, (family.variant == Variant::GptOss).then_some(gate_bias)),
+        gate: Matrices::linear(gate, (family.variant == Variant::GptOss).then_some(gate_bias)),
         router,
         selection_bias: model
             .has_selection_bias
@@ -57,7 +57,7 @@ pub(in crate::load) fn describe(
         routed: names.routed(sample),
         shared: shared.map(|shared| names.shared(shared, model.shared_width)),
         shared_gate: (shared.is_some_and(|shared| shared.kind == SharedKind::Gated))
-            .then(|| names.path(&format!("{SHARED_GATE}.weight"))),
+            .then(|| Matrices::linear(names.path(&format!("{SHARED_GATE}.weight")), None)),
         latent: model.latent.map(|width| (width, LATENT.map(linear))),
         norms: is_gemma.then(|| (GEMMA_NORMS.map(|leaf| names.path(leaf)), model.norm_eps)),
         activation: model.activation,
@@ -112,9 +112,8 @@ impl Names<'_> {
     /// A `VarMap` makes a bias that it lacks if the config says that there is one.
     fn linear(&self, module: &str, needs_bias: bool) -> Matrices {
         let bias = Some(format!("{module}.bias"));
-        let bias = bias.filter(|bias| needs_bias || self.source.contains(bias)).map(Place::Single);
-        let weight = Place::Single(format!("{module}.weight"));
-        Matrices { weight, epilogue: Epilogue { bias, scale: None } }
+        let bias = bias.filter(|bias| needs_bias || self.source.contains(bias));
+        Matrices::linear(format!("{module}.weight"), bias)
     }
 
     /// Three `Linear`s, or two where there is no gate.
