@@ -11,6 +11,7 @@ mod matmul;
 mod mul_mat_id;
 pub(crate) mod pool;
 mod router;
+pub(crate) mod rowwise;
 mod scratch;
 mod simd;
 mod softmax;

@@ -6,8 +6,11 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_core::{DType, Device, Error, Result, Tensor, bail};
+use candle_nn::VarBuilder;
+use serde::de::DeserializeOwned;
 
+use super::builder;
 use super::config::MoeConfig;
 use super::describe::{GgufLayer, describe, find_blocks};
 use super::family::{Family, Stacking};
@@ -20,7 +23,7 @@ use super::source::{Role, Source, StoredType, TensorFiles, safetensors};
 use super::{read_text, within};
 use crate::format::Format;
 use crate::layer::MoeLayer;
-use crate::nn::Linear;
+use crate::nn::{Embedding, Linear};
 use crate::weights::ExpertWeights;
 
 /// In the hub's cache, the file that names a model's current folder under `snapshots`.
@@ -54,6 +57,8 @@ enum Contents {
     Folder {
         files: TensorFiles,
         config: MoeConfig,
+        /// The text model's keys.
+        json: serde_json::Value,
         layer_count: usize,
         /// For each layer that has tensors, the prefixes of its MoE blocks.
         blocks: BTreeMap<usize, Vec<String>>,
@@ -142,13 +147,14 @@ fn open_folder(folder: &Path, read_as: Option<&str>) -> Result<Contents> {
         within(modelopt.display(), refuse_modelopt(&modelopt))?;
     }
     let read = |text: String| {
-        Ok((MoeConfig::read(&text, read_as)?, Keys::parse(&text)?.size("num_hidden_layers")?))
+        let keys = Keys::parse(&text)?;
+        Ok((MoeConfig::read(&text, read_as)?, keys.size("num_hidden_layers")?, keys.into_json()))
     };
-    let (config, stated) = within(path.display(), read_text(&path).and_then(read))?;
+    let (config, stated, json) = within(path.display(), read_text(&path).and_then(read))?;
     let files = safetensors::open_folder(folder)?;
     let blocks = find_blocks(&files);
     let found = blocks.keys().next_back().map_or(0, |last| last.saturating_add(1));
-    Ok(Contents::Folder { files, config, layer_count: stated.unwrap_or(found), blocks })
+    Ok(Contents::Folder { files, config, json, layer_count: stated.unwrap_or(found), blocks })
 }
 
 /// ModelOpt may declare its quantisation here alone. With no algorithm, only the cache of keys and
@@ -210,6 +216,25 @@ impl Checkpoint {
     /// Whether there is a tensor `name`.
     pub fn contains(&self, name: &str) -> bool {
         self.files().contains(name)
+    }
+
+    /// A folder's `config.json`, as your model's own type or as a `serde_json::Value`. The keys under a
+    /// `text_config` come at the top.
+    ///
+    /// # Errors
+    /// If the keys do not fit the type, or this is a GGUF file, which has [metadata](Self::gguf) instead.
+    pub fn config<T: DeserializeOwned>(&self) -> Result<T> {
+        let config = match &self.0.contents {
+            Contents::Folder { json, .. } => T::deserialize(json).map_err(Error::msg),
+            Contents::Gguf(..) => Err(Error::msg("a GGUF file has none: read gguf()'s metadata")),
+        };
+        within("Checkpoint::config: config.json", config)
+    }
+
+    /// A builder for the rest of a model: it gives each [`tensor`](Self::tensor) dequantised, in `dtype`,
+    /// and times any GGUF `.scale` that it has.
+    pub fn var_builder(&self, dtype: DType, device: &Device) -> VarBuilder<'static> {
+        VarBuilder::from_backend(Box::new(builder::Backend(self.clone())), dtype, device.clone())
     }
 
     /// The GGUF file, for its metadata; `None` for a folder.
@@ -355,14 +380,33 @@ impl Checkpoint {
         }
         let precision = Precision { all: None, ..self.0.precision };
         let weights = read_whole(files, (self.encoding(), precision), name, device)?;
+        match self.scale(name, weights.dims().0, device)? {
+            Some(scale) => weights.scale(&scale),
+            None => Ok(weights),
+        }
+    }
+
+    /// The factors that a GGUF file has for the `count` matrices of `name`.
+    fn scale(&self, name: &str, count: usize, device: &Device) -> Result<Option<Tensor>> {
         let scale = name.replace(".weight", ".scale");
         // The `.scale` of Gemma's router weighs the router's input.
         let is_own = scale != name && !scale.ends_with("ffn_gate_inp.scale");
         if !(self.gguf().is_some() && is_own && self.contains(&scale)) {
-            return Ok(weights);
+            return Ok(None);
         }
-        let scale = files.open(&scale, &[&[weights.dims().0]], Role::Copied)?;
-        weights.scale(&scale.floats(device)?)
+        self.files().open(&scale, &[&[count]], Role::Copied)?.floats(device).map(Some)
+    }
+
+    pub(super) fn read_scaled(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
+        let read = |dtype| self.read_as(name, Format::from_dtype(dtype), device)?.to_dtype(dtype);
+        let count = match self.files().dims(name).ok() {
+            Some(&[count, _, _]) => count,
+            _ => 1,
+        };
+        let Some(scale) = self.scale(name, count, device)? else { return read(dtype) };
+        let values = read(DType::F32)?;
+        let scaled = values.reshape((count, ()))?.broadcast_mul(&scale.unsqueeze(1)?)?;
+        scaled.reshape(values.shape())?.to_dtype(dtype)
     }
 
     /// The linear layer `NAME.weight`, read as by [`weights`](Self::weights), with `NAME.bias` if there
@@ -382,6 +426,15 @@ impl Checkpoint {
         within(format_args!("Checkpoint::linear: {name}"), read())
     }
 
+    /// The token embeddings `NAME.weight`, read as by [`weights`](Self::weights).
+    ///
+    /// # Errors
+    /// As for `weights`, and if they are no single matrix.
+    pub fn embedding(&self, name: &str, device: &Device) -> Result<Embedding> {
+        let table = self.read_weights(&format!("{name}.weight"), device);
+        within(format_args!("Checkpoint::embedding: {name}"), table.and_then(Embedding::try_from))
+    }
+
     /// The tensor `name`, dequantised. Floats come in the chosen [`dtype`](CheckpointOptions::dtype);
     /// by default as they are stored, and in F32 if they are quantised. Integers keep their type.
     /// A GGUF `.scale` beside it is a tensor of its own, and is not applied.
@@ -394,7 +447,11 @@ impl Checkpoint {
     }
 
     fn read_tensor(&self, name: &str, device: &Device) -> Result<Tensor> {
-        let (files, floats) = (self.files(), self.0.precision.floats);
+        self.read_as(name, self.0.precision.floats, device)
+    }
+
+    fn read_as(&self, name: &str, floats: Option<Format>, device: &Device) -> Result<Tensor> {
+        let files = self.files();
         if packing::is_packed(files, name)? {
             let precision = Precision { all: floats.or(Some(Format::F32)), floats };
             let weights = read_whole(files, (self.encoding(), precision), name, device)?;

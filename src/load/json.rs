@@ -92,6 +92,11 @@ impl Keys {
         Ok(Self { own, other, ..Self::default() })
     }
 
+    /// The text model's keys, with those of the other level that it lacks.
+    pub fn into_json(self) -> Value {
+        Value::Object(self.other.0.into_iter().chain(self.own).collect())
+    }
+
     pub fn was_read(&self, key: &str) -> bool {
         self.read.borrow().contains(key)
     }

@@ -3,8 +3,12 @@
 pub(crate) mod backward;
 mod call;
 pub(crate) mod experts;
+mod host_rows;
 pub(crate) mod losses;
 pub(crate) mod mul_mat_id;
+pub(crate) mod norm;
+pub(crate) mod rope;
 pub(crate) mod router;
+pub(crate) mod rows;
 pub(crate) mod softmax;
 mod stepwise;

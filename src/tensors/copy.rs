@@ -14,6 +14,11 @@ fn check_room(tensor: &Tensor, dtype: DType) -> Result<()> {
     Ok(())
 }
 
+pub(crate) fn zeros(dims: &[usize], dtype: DType, device: &Device) -> Result<Tensor> {
+    check_room(&Tensor::zeros((), dtype, device)?.broadcast_as(dims)?, dtype)?;
+    Tensor::zeros(dims, dtype, device)
+}
+
 pub(crate) fn to_dtype(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
     if tensor.dtype() == dtype {
         return Ok(tensor.clone());

@@ -96,6 +96,14 @@ impl ExpertWeights {
         writer.finish(weights.device())
     }
 
+    /// The same weights, with their matrices [rounded](Self::quantize) to `format`.
+    pub(crate) fn rounded(&self, format: Format) -> Result<Self> {
+        let floats =
+            self.format.dtype().map_or_else(|| self.dequantize(), |_| Ok(self.stored.clone()));
+        let stored = Self::quantize(&floats?, format)?.stored;
+        Ok(Self { format, stored, transposed: None, ..self.clone() })
+    }
+
     /// The matrices as F32 `[E, N, K]`, without their scale and bias.
     ///
     /// # Errors

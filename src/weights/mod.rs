@@ -262,6 +262,12 @@ impl ExpertWeights {
         })
     }
 
+    /// The panels of one quantised matrix as a stack of their own, with no scale or bias.
+    pub(crate) fn panels(&self) -> Result<Self> {
+        let stored = self.stored.squeeze(0)?.unsqueeze(1)?;
+        Ok(Self::plain(self.format, (stored.dims()[0], PANEL_ROWS, self.dims.2), stored))
+    }
+
     /// Every other row of dense matrices, from row `first` on, which is 0 or 1.
     pub(crate) fn alternate_rows(&self, first: usize) -> Result<Self> {
         let (experts, n, k) = self.dims;

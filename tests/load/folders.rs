@@ -417,6 +417,30 @@ fn a_linear_layer_has_its_weight_and_any_bias() -> Result<()> {
 }
 
 #[test]
+fn the_rest_of_a_model_comes_from_the_same_files() -> Result<()> {
+    let (mut fixture, table) = (Fixture::open("mixtral")?, (random(0, &[3, 5])? * 1e7)?);
+    fixture.tensors.insert("model.words.weight".into(), table.clone());
+    let folder = fixture.save()?;
+    let checkpoint = Checkpoint::open(&folder)?;
+    assert_eq!(checkpoint.config::<serde_json::Value>()?["model_type"], "mixtral");
+    assert_refused(checkpoint.config::<Vec<u32>>(), &["config.json", "expected a sequence"]);
+
+    let words = checkpoint.embedding("model.words", CPU)?;
+    assert_close(&words.forward(&Tensor::new(2u32, CPU)?)?, &table.get(2)?, EXACT)?;
+
+    let vb = |dtype| checkpoint.var_builder(dtype, CPU).pp("model.words");
+    assert_eq!(
+        values(&vb(DType::BF16).get((3, 5), "weight")?)?,
+        values(&table.to_dtype(DType::BF16)?)?
+    );
+    assert!(vb(DType::F32).contains_tensor("weight") && !vb(DType::F32).contains_tensor("bias"));
+    assert_refused(vb(DType::F32).get((5, 3), "weight"), &["model.words.weight", "[5, 3]"]);
+    assert_refused(vb(DType::F32).get(3, "bias"), &["missing tensor model.words.bias"]);
+    assert_refused(vb(DType::F16).get((3, 5), "weight"), &["too large"]);
+    Ok(())
+}
+
+#[test]
 fn a_loaded_layer_takes_another_router() -> Result<()> {
     let fixture = Fixture::open("mixtral")?;
     let (layer, xs) = (fixture.read()?, fixture.xs());

@@ -3,6 +3,19 @@
 use anyhow::{Context, Result};
 use jiff::{Timestamp, fmt::strtime};
 use minijinja::{Environment, Error, ErrorKind, context};
+use serde::{Deserialize, Serialize};
+
+#[derive(Deserialize, Serialize)]
+pub struct Message {
+    role: String,
+    content: String,
+}
+
+impl Message {
+    pub fn new(role: &str, content: &str) -> Self {
+        Self { role: role.to_owned(), content: content.to_owned() }
+    }
+}
 
 /// A model's Jinja template, and the special tokens that it may refer to.
 pub struct ChatTemplate {
@@ -12,8 +25,8 @@ pub struct ChatTemplate {
 }
 
 impl ChatTemplate {
-    /// The text that asks for the assistant's answer to one `message`, which the user sends `now`.
-    pub fn render(&self, message: &str, now: Timestamp) -> Result<String> {
+    /// The text of `messages` that are sent `now`, and then, if `ask`, of the start of an answer.
+    pub fn render(&self, messages: &[Message], ask: bool, now: Timestamp) -> Result<String> {
         let mut jinja = Environment::new();
         jinja.set_trim_blocks(true);
         jinja.set_lstrip_blocks(true);
@@ -26,8 +39,8 @@ impl ChatTemplate {
                 .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
         });
         let values = context! {
-            messages => [context! { role => "user", content => message }],
-            add_generation_prompt => true,
+            messages,
+            add_generation_prompt => ask,
             bos_token => self.bos_token,
             eos_token => self.eos_token,
         };

@@ -1,4 +1,4 @@
-//! Granite MoE and Qwen3-MoE on `candle-moe-ops`: the parts of the `generate` command.
+//! Granite MoE, Qwen3-MoE and gpt-oss on `candle-moe-ops`: the parts of the `generate` command.
 
 pub mod chat;
 pub mod model;

@@ -11,24 +11,20 @@ use clap::Parser;
 use generate::model::Model;
 use generate::perplexity::perplexity;
 use generate::request::Request;
-use generate::sampler::Sampler;
+use generate::sampler::{Sampler, Sampling};
 use generate::source;
 use generate::stream::{speed, stream};
 use support::cli::{self, note};
 
-/// Continues a prompt with a Granite MoE or Qwen3-MoE model. Only the continuation goes to stdout.
+/// Continues a prompt with a Granite MoE, Qwen3-MoE or gpt-oss model. Only the continuation goes to stdout.
 #[derive(Parser)]
 struct Args {
     #[command(flatten)]
     request: Request,
-    /// 0 always picks the likeliest token
-    #[arg(long, default_value_t = 0., allow_negative_numbers = true)]
-    temperature: f64,
-    /// Seeds the sampling when the temperature is above 0
-    #[arg(long, default_value_t = 0)]
-    seed: u64,
+    #[command(flatten)]
+    sampling: Sampling,
     /// Print the model's perplexity on this text instead of generating
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "chat"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "chat", "system"])]
     perplexity: Option<PathBuf>,
     /// Tokens in each window of --perplexity, which scores a window's second half
     #[arg(long, default_value_t = 512, requires = "perplexity")]
@@ -48,7 +44,7 @@ fn run(args: Args) -> Result<()> {
     // Everything that can be refused without the weights is, before they download.
     request.check()?;
     ensure!(args.window >= 3, "--window must be 3 or more, got {}", args.window);
-    let mut sampler = Sampler::new(args.temperature, args.seed)?;
+    let mut sampler = Sampler::new(&args.sampling)?;
     let device = args.device.open(0)?;
     let backend = backend_name(&device)?;
     let read = |path: &PathBuf| {
@@ -69,7 +65,7 @@ fn run(args: Args) -> Result<()> {
         }
         None => request.tokens(&*source, &vocabulary)?,
     };
-    let model = Model::load(source.config(), &*source.weights(request.format, &device)?, &device)?;
+    let model = Model::load(&source.weights(request.format, &device)?)?;
     note(format!("loaded in {:.1} s; backend {backend}", start.elapsed().as_secs_f64()));
 
     if args.perplexity.is_none() {

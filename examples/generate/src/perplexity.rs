@@ -25,7 +25,7 @@ pub fn perplexity(model: &Model, tokens: &[u32], window: usize) -> Result<Score>
     ensure!(window >= 3, "a window of {window} tokens has none to score");
     let (mut surprise, mut scored) = (0., 0);
     for tokens in tokens.chunks_exact(window).progress() {
-        let mut cache = model.cache(window);
+        let mut cache = model.cache();
         let mut end = window / 2;
         for targets in tokens[end + 1..].chunks(ROWS) {
             end += targets.len();

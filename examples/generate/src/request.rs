@@ -5,6 +5,7 @@ use candle_moe_ops::Format;
 use jiff::Timestamp;
 use support::cli;
 
+use crate::chat::Message;
 use crate::source::{Source, Vocabulary};
 
 /// Which model is to continue what.
@@ -19,6 +20,9 @@ pub struct Request {
     /// Send the prompt as a user's message, through the model's chat template
     #[arg(long)]
     pub chat: bool,
+    /// A system message to send before the prompt; it implies --chat
+    #[arg(long, allow_hyphen_values = true)]
+    pub system: Option<String>,
     /// Stop after this many tokens, if the model has not stopped
     #[arg(long, default_value_t = 128)]
     pub max_tokens: usize,
@@ -36,12 +40,15 @@ impl Request {
 
     /// The prompt's tokens, if the model can continue them.
     pub fn tokens(&self, source: &dyn Source, vocabulary: &Vocabulary) -> Result<Vec<u32>> {
-        let text = match self.chat {
-            true => &source.chat_template()?.render(&self.prompt, Timestamp::now())?,
+        let is_chat = self.chat || self.system.is_some();
+        let system = self.system.iter().map(|text| Message::new("system", text));
+        let messages: Vec<_> = system.chain([Message::new("user", &self.prompt)]).collect();
+        let text = match is_chat {
+            true => &source.chat_template()?.render(&messages, true, Timestamp::now())?,
             false => &self.prompt,
         };
         // A chat template writes its own special tokens.
-        let tokens = vocabulary.encode(text, !self.chat)?;
+        let tokens = vocabulary.encode(text, !is_chat)?;
         let (len, limit) = (tokens.len(), source.config().context);
         ensure!(len > 0, "the prompt has no tokens");
         ensure!(len <= limit, "the prompt has {len} tokens; {limit} fit");

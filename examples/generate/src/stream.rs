@@ -10,9 +10,6 @@ use support::cli::note;
 use crate::model::Model;
 use crate::source::Vocabulary;
 
-/// The most of `--max-tokens` that the KV cache makes room for before they are generated.
-const RESERVED_TOKENS: usize = 1024;
-
 /// Continues a `prompt` that fits the context, on stdout if `aloud`. `pick` chooses each token from
 /// logits `[1, vocabulary]`.
 pub fn stream(
@@ -27,7 +24,7 @@ pub fn stream(
     let mut out: Box<dyn Write> =
         if aloud { Box::new(io::stdout().lock()) } else { Box::new(io::sink()) };
     let note = if aloud { note } else { drop };
-    let mut cache = model.cache(prompt.len() + max_tokens.min(RESERVED_TOKENS));
+    let mut cache = model.cache();
     let start = Instant::now();
     let mut token = pick(&model.forward(prompt, 1, &mut cache)?)?;
     note(format!("prompt: {}", speed(prompt.len(), start.elapsed())));

@@ -16,8 +16,8 @@ use candle_moe_ops::{Checkpoint, backend_name};
 use clap::Parser;
 use generate::model::{Model, Weights};
 use generate::request::Request;
-use generate::sampler::Sampler;
-use generate::source::{self, Source, Vocabulary};
+use generate::sampler::{Sampler, Sampling};
+use generate::source::{self, Vocabulary};
 use generate::stream::stream;
 use support::cli::{self, note};
 use support::resident;
@@ -48,9 +48,8 @@ fn main() -> ExitCode {
 /// What a rank has before it needs the others.
 struct Inputs {
     device: Device,
-    source: Box<dyn Source>,
     /// With this rank's share of each layer's experts.
-    weights: Box<dyn Weights>,
+    weights: Weights,
     vocabulary: Vocabulary,
     prompt: Vec<u32>,
 }
@@ -78,21 +77,21 @@ fn open(job: &Job, args: &Args) -> Result<Inputs> {
     // This fetches the files and reads no weight.
     let share = Checkpoint::options().shard(job.rank, job.ranks);
     let weights = source.weights_with(share, request.format, &device)?;
-    Ok(Inputs { device, source, weights, vocabulary, prompt })
+    Ok(Inputs { device, weights, vocabulary, prompt })
 }
 
 /// The model with this rank's experts, and a line that describes it.
 fn load(
     job: &Job,
-    Inputs { device, source, weights, .. }: &Inputs,
+    Inputs { device, weights, .. }: &Inputs,
     all_reduce: &Rc<AllReduce>,
 ) -> Result<(Model, String)> {
-    let (checkpoint, mut shares) = (weights.checkpoint(), BTreeSet::new());
-    let model = Model::load_with(source.config(), &**weights, device, |layer| {
+    let (checkpoint, mut shares) = (&weights.checkpoint, BTreeSet::new());
+    let model = Model::load_with(weights, |layer| {
         let (shard, count) = (weights.feed_forward(layer)?, checkpoint.expert_count(layer)?);
         // Every rank has all of a dense MLP.
         if count == 0 {
-            return Ok(Box::new(shard));
+            return Ok(shard);
         }
         shares.insert(format!("experts {:?} of {count}; ", checkpoint.expert_ids(layer)?));
         Ok(Box::new(SpreadLayer { shard, all_reduce: all_reduce.clone() }))
@@ -114,14 +113,14 @@ fn load(
 fn generate(job: &Job, args: &Args, inputs: &Inputs, model: &Model) -> Result<()> {
     let (Inputs { vocabulary, prompt, .. }, is_first) = (inputs, job.rank == 0);
     if let Some(path) = &args.logits {
-        let logits = model.forward(prompt, prompt.len(), &mut model.cache(prompt.len()))?;
+        let logits = model.forward(prompt, prompt.len(), &mut model.cache())?;
         if is_first {
             let saved = logits.save_safetensors("logits", path);
             saved.with_context(|| format!("cannot write {}", path.display()))?;
         }
     }
     // Machines may round differently, so rank 0 picks for all: they must stop at the same token.
-    let mut greedy = Sampler::new(0., 0)?;
+    let mut greedy = Sampler::new(&Sampling::default())?;
     stream(model, vocabulary, prompt, args.request.max_tokens, is_first, |logits| {
         Ok(job.broadcast(greedy.pick(logits)?))
     })

@@ -3,7 +3,6 @@
 use std::rc::Rc;
 
 use candle_core::{Device, Module, Result, Tensor};
-use candle_moe_ops::MoeLayer;
 use mpi::collective::SystemOperation;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::CommunicatorCollectives;
@@ -52,7 +51,7 @@ impl AllReduce {
 }
 
 pub struct SpreadLayer {
-    pub shard: MoeLayer,
+    pub shard: Box<dyn Module>,
     pub all_reduce: Rc<AllReduce>,
 }
 

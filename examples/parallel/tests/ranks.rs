@@ -77,9 +77,9 @@ fn run(groups: &[(usize, &[&str])]) -> Result<Output> {
 fn one_process(name: &str, format: Option<Format>) -> Result<(Tensor, String)> {
     let (source, device) = (source::open(name)?, &Device::Cpu);
     let vocabulary = source.vocabulary()?;
-    let model = Model::load(source.config(), &*source.weights(format, device)?, device)?;
+    let model = Model::load(&source.weights(format, device)?)?;
     let prompt = vocabulary.encode(PROMPT, true)?;
-    let (mut cache, mut greedy) = (model.cache(0), Sampler::new(0., 0)?);
+    let (mut cache, mut greedy) = (model.cache(), Sampler::new(&Default::default())?);
     let logits = model.forward(&prompt, prompt.len(), &mut cache)?;
     let mut tokens = vec![greedy.pick(&logits.narrow(0, prompt.len() - 1, 1)?)?];
     for step in 1..STEPS {

@@ -15,7 +15,7 @@ fn pair_rows(operands: &mut Operands, what: &str, tensor: &Tensor) -> Result<Pai
 
 impl PairIds {
     /// F32 `[T, inputs, K]`: the gradient of a product's input.
-    pub(super) fn input_gradient(
+    pub fn input_gradient(
         &self,
         weights: &ExpertWeights,
         grad: &Tensor,

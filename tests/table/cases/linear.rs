@@ -21,6 +21,10 @@ fn matches_the_reference(backend: &Backend, format: Format) -> Result<()> {
     let mut random = Random::new(1);
     let weights = random.weights(format, (1, 70, 256))?.biased(&mut random)?;
     let linear = nn::Linear::try_from(weights.on(backend)?)?;
+    let rounded = linear.quantize(Format::F32)?;
+    let xs = random.normal(&[2, 256], 1.0, DType::F32)?;
+    let expected = weights.expected.mul_mat_id(&values(&xs)?, 1, &[0.0; 2], 1);
+    nmse(&rounded.forward(&backend.put(&xs)?)?, &expected, 1e-10)?;
     for (tokens, dtype) in [3, 20, 4].into_iter().zip(ACTIVATION_TYPES) {
         let xs = random.normal(&[tokens, 256], 1.0, dtype)?;
         let got = linear.forward(&backend.put(&xs)?)?;

@@ -26,6 +26,7 @@ mod layer;
 mod linear;
 mod losses;
 mod mul_mat_id;
+mod nn;
 mod outliers;
 mod pytorch;
 mod router;
@@ -45,7 +46,7 @@ pub struct Case {
     pub body: Box<Body>,
 }
 
-pub fn all() -> [(&'static str, Vec<Case>); 12] {
+pub fn all() -> [(&'static str, Vec<Case>); 13] {
     let areas = [
         ("softmax", softmax::cases()),
         ("router", router::cases()),
@@ -53,6 +54,7 @@ pub fn all() -> [(&'static str, Vec<Case>); 12] {
         ("experts", experts::cases()),
         ("layer", layer::cases()),
         ("linear", linear::cases()),
+        ("nn", nn::cases()),
         ("few_tokens", few_tokens::cases()),
         ("tiles", tiles::cases()),
         ("outliers", outliers::cases()),

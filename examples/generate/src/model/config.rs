@@ -2,12 +2,16 @@
 
 use anyhow::{Result, ensure};
 
+use super::Rope;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
     /// Scales its embeddings, attention scores, residuals and logits.
     Granite,
     /// Normalises each head's query and key.
     Qwen3,
+    /// Has attention sinks.
+    GptOss,
 }
 
 #[derive(Clone, Debug)]
@@ -20,7 +24,11 @@ pub struct Config {
     pub head_dim: usize,
     /// The longest sequence that the model is meant for.
     pub context: usize,
-    pub rope_base: f64,
+    /// The intermediate size of a layer with no experts.
+    pub dense_width: usize,
+    /// The sliding window of each layer that has one. The list repeats.
+    pub windows: Vec<Option<usize>>,
+    pub rope: Rope,
     pub norm_epsilon: f64,
     /// The output projection is the embedding matrix.
     pub tied_head: bool,
@@ -41,6 +49,8 @@ impl Config {
             "impossible model: {layers} layers of width {hidden}, with {heads} heads of size \
              {head_dim} and {kv_heads} key-value heads"
         );
+        let Rope { base, factor, .. } = self.rope;
+        ensure!(base > 1. && factor > 0., "impossible model: rope base {base}, scaled by {factor}");
         Ok(())
     }
 }

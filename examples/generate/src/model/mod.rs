@@ -1,42 +1,22 @@
-//! The transformer: one body for Granite MoE and Qwen3-MoE, with F32 activations.
-//!
-//! Every matrix product is a `mul_mat_id`. candle's `matmul` runs on rayon, whose threads would
-//! compete for the cores with the pool that the MoE layer runs on.
+//! The transformer: one body for Granite MoE, Qwen3-MoE and gpt-oss, with F32 activations.
 
 mod attention;
-mod cache;
 mod config;
-mod layers;
-mod rowwise;
+mod rope;
+mod weights;
 
 use anyhow::{Result, ensure};
 use candle_core::{Device, Module, Tensor};
-use candle_moe_ops::nn::Linear;
-use candle_moe_ops::{Checkpoint, ExpertWeights, MoeLayer};
+use candle_moe_ops::nn::{Embedding, KvCache, Linear, RmsNorm};
 use indicatif::ProgressIterator;
 
-use attention::{Attention, Rotation};
-pub use cache::Cache;
+use attention::Attention;
 pub use config::{Config, Family};
-use layers::{Embedding, linear};
-use rowwise::{RmsNorm, add_scaled};
+pub use rope::{Rope, Yarn};
+pub use weights::Weights;
 
 /// Tokens in one pass through the layers. It bounds the activations' memory.
 const BATCH: usize = 512;
-
-/// Where a model's weights come from. Names are GGUF's, such as `blk.0.attn_q.weight`.
-pub trait Weights {
-    fn checkpoint(&self) -> &Checkpoint;
-    fn contains(&self, name: &str) -> bool;
-    /// A norm's weights or a bias, as F32 on the model's device.
-    fn vector(&self, name: &str) -> Result<Tensor>;
-    /// One matrix (E = 1) on the model's device, in the format that it is to run in.
-    fn matrix(&self, name: &str) -> Result<ExpertWeights>;
-    /// The token embeddings (E = 1) on the host, as stored.
-    fn embeddings(&self) -> Result<ExpertWeights>;
-    /// A layer's feed-forward block.
-    fn feed_forward(&self, layer: usize) -> Result<MoeLayer>;
-}
 
 struct DecoderLayer {
     attention_norm: RmsNorm,
@@ -54,33 +34,43 @@ pub struct Model {
     head: Linear,
 }
 
+/// Every layer's keys and values.
+pub struct Cache(Vec<KvCache>);
+
+impl Cache {
+    /// Tokens in the sequence so far.
+    pub fn position(&self) -> usize {
+        self.0[0].current_seq_len()
+    }
+}
+
+fn scaled(xs: Tensor, factor: f64) -> candle_core::Result<Tensor> {
+    if factor == 1. { Ok(xs) } else { xs * factor }
+}
+
 impl Model {
-    pub fn load(config: &Config, weights: &dyn Weights, device: &Device) -> Result<Self> {
-        Self::load_with(config, weights, device, |layer| Ok(Box::new(weights.feed_forward(layer)?)))
+    pub fn load(weights: &Weights) -> Result<Self> {
+        Self::load_with(weights, |layer| weights.feed_forward(layer))
     }
 
     /// A model whose `feed_forward` block for each layer is the caller's.
     pub fn load_with(
-        config: &Config,
-        weights: &dyn Weights,
-        device: &Device,
+        weights: &Weights,
         mut feed_forward: impl FnMut(usize) -> Result<Box<dyn Module>>,
     ) -> Result<Self> {
+        let (config, device) = (weights.config.clone(), weights.device.clone());
         config.check()?;
-        let norm = |name: &str| RmsNorm::load(weights, name, config.hidden, config.norm_epsilon);
+        let norm = |name: &str| weights.norm(name, config.hidden);
         let blocks = (0..config.layers).progress().map(|layer| {
             Ok(DecoderLayer {
-                attention_norm: norm(&format!("blk.{layer}.attn_norm"))?,
-                attention: Attention::load(config, weights, layer, device)?,
-                moe_norm: norm(&format!("blk.{layer}.ffn_norm"))?,
+                attention_norm: norm(&format!("model.layers.{layer}.input_layernorm"))?,
+                attention: Attention::load(weights, layer)?,
+                moe_norm: norm(&format!("model.layers.{layer}.post_attention_layernorm"))?,
                 moe: feed_forward(layer)?,
             })
         });
-        let blocks = blocks.collect::<Result<_>>()?;
-        let embedding = Embedding::new(&weights.embeddings()?, config.hidden)?;
-        let head = if config.tied_head { "token_embd" } else { "output" };
-        let head = linear(weights, head, (embedding.rows(), config.hidden))?;
-        let (config, device, norm) = (config.clone(), device.clone(), norm("output_norm")?);
+        let (blocks, norm) = (blocks.collect::<Result<_>>()?, norm("model.norm")?);
+        let (embedding, head) = weights.ends()?;
         Ok(Self { config, device, embedding, blocks, norm, head })
     }
 
@@ -88,9 +78,9 @@ impl Model {
         &self.config
     }
 
-    /// The state of a sequence that has no tokens yet, with `room` for so many before it grows.
-    pub fn cache(&self, room: usize) -> Cache {
-        Cache::new(self.blocks.len(), room)
+    /// The state of a sequence that has no tokens yet.
+    pub fn cache(&self) -> Cache {
+        Cache(vec![KvCache::new(); self.blocks.len()])
     }
 
     /// Appends `tokens` to the sequence in `cache`, and returns the logits `[rows, vocabulary]`
@@ -101,41 +91,34 @@ impl Model {
         let mut later = tokens.len();
         for batch in tokens.chunks(BATCH) {
             later -= batch.len();
-            let rows = rows.saturating_sub(later).min(batch.len());
-            outputs.extend(self.hidden_states(batch, rows, cache)?);
+            let ids = Tensor::new(batch, &self.device)?.unsqueeze(0)?;
+            let wanted = rows.saturating_sub(later).min(batch.len());
+            let states = self.hidden_states(&ids, wanted.max(1), cache)?;
+            outputs.extend((wanted > 0).then_some(states));
         }
-        let xs = self.norm.forward(&Tensor::cat(&outputs, 0)?)?;
-        Ok(self.head.forward(&(xs / self.config.logit_divisor)?)?)
+        Ok(self.logits(&Tensor::cat(&outputs, 1)?)?.squeeze(0)?)
     }
 
-    /// The last `rows` of the last layer's output. That layer computes nothing else for the other
-    /// tokens but their keys and values.
-    fn hidden_states(
-        &self,
-        tokens: &[u32],
-        rows: usize,
-        cache: &mut Cache,
-    ) -> Result<Option<Tensor>> {
-        let Config { embedding_scale, residual_scale, .. } = self.config;
-        let position = cache.advance(tokens.len());
-        let rotation = Rotation::new(&self.config, position, tokens.len(), &self.device)?;
-        let mut xs =
-            (self.embedding.look_up(tokens)? * embedding_scale)?.to_device(&self.device)?;
-        for (layer, (block, past)) in self.blocks.iter().zip(cache.layers()).enumerate() {
-            let mut normed = block.attention_norm.forward(&xs)?;
-            let seen = block.attention.remember(&normed, &rotation, position, past)?;
-            if layer + 1 == self.blocks.len() {
-                if rows == 0 {
-                    return Ok(None);
-                }
-                xs = xs.narrow(0, tokens.len() - rows, rows)?;
-                normed = normed.narrow(0, tokens.len() - rows, rows)?;
-            }
-            let attended = block.attention.forward(&normed, &rotation, &seen)?;
-            xs = add_scaled(xs, &attended, residual_scale)?;
-            let mixed = block.moe.forward(&block.moe_norm.forward(&xs)?)?;
-            xs = add_scaled(xs, &mixed, residual_scale)?;
+    /// The logits that follow the last layer's output `xs` `[.., H]`.
+    pub fn logits(&self, xs: &Tensor) -> Result<Tensor> {
+        Ok(scaled(xs.apply(&self.norm)?, self.config.logit_divisor.recip())?.apply(&self.head)?)
+    }
+
+    /// The last layer's output `[B, rows, H]` for the last `rows` of `ids` `[B, L]`. For the other
+    /// tokens, that layer only fills the cache.
+    pub fn hidden_states(&self, ids: &Tensor, rows: usize, cache: &mut Cache) -> Result<Tensor> {
+        let Config { embedding_scale, residual_scale, head_dim, ref rope, .. } = self.config;
+        let len = ids.dim(1)?;
+        let rotation = rope.at(head_dim, cache.position(), len, &self.device)?;
+        let mut xs = scaled(ids.apply(&self.embedding)?, embedding_scale)?;
+        for (layer, (block, past)) in self.blocks.iter().zip(&mut cache.0).enumerate() {
+            let kept = if layer + 1 == self.blocks.len() { rows } else { len };
+            let normed = xs.apply(&block.attention_norm)?;
+            let attended = block.attention.forward(&normed, &rotation, kept, past)?;
+            xs = (xs.narrow(1, len - kept, kept)? + scaled(attended, residual_scale)?)?;
+            let mixed = block.moe.forward(&xs.apply(&block.moe_norm)?)?;
+            xs = (xs + scaled(mixed, residual_scale)?)?;
         }
-        Ok(Some(xs))
+        Ok(xs)
     }
 }

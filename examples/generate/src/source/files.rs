@@ -1,6 +1,6 @@
 //! A checkpoint's files, in a folder or on the hub.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
@@ -13,6 +13,14 @@ pub enum Files {
 }
 
 impl Files {
+    /// A model's own folder, or its `models--…` folder in the hub's cache.
+    pub fn folder(path: &Path) -> Result<Self> {
+        let own = Self::Folder(path.to_owned());
+        let revision = own.read("refs/main")?;
+        Ok(revision
+            .map_or(own, |revision| Self::Folder(path.join("snapshots").join(revision.trim()))))
+    }
+
     pub fn hub(owner: &str, name: &str) -> Result<Self> {
         Ok(Self::Hub(HFClientSync::new()?.model(owner, name)))
     }

@@ -3,74 +3,21 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use anyhow::{Context, Error, Result, bail, ensure};
+use anyhow::{Context, Error, Result};
 use candle_moe_ops::MoeConfig;
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::config_json::config;
 use super::files::{Files, read};
 use super::{Source, Vocabulary};
 use crate::chat::ChatTemplate;
-use crate::model::{Config, Family};
+use crate::model::Config;
 
 pub struct FolderModel {
     files: Files,
     json: Value,
     config: Config,
-}
-
-/// The keys of `config.json` that shape the model outside its MoE blocks.
-#[derive(Deserialize)]
-struct Keys {
-    num_hidden_layers: usize,
-    hidden_size: usize,
-    num_attention_heads: usize,
-    num_key_value_heads: Option<usize>,
-    head_dim: Option<usize>,
-    max_position_embeddings: usize,
-    rms_norm_eps: f64,
-    tie_word_embeddings: Option<bool>,
-    embedding_multiplier: Option<f64>,
-    attention_multiplier: Option<f64>,
-    residual_multiplier: Option<f64>,
-    logits_scaling: Option<f64>,
-}
-
-fn config(json: &Value) -> Result<Config> {
-    let family = match json["model_type"].as_str().context("missing field `model_type`")? {
-        "granitemoe" => Family::Granite,
-        "qwen3_moe" => Family::Qwen3,
-        other => bail!("model_type is {other}; this example runs granitemoe and qwen3_moe"),
-    };
-    ensure!(json["quantization_config"].is_null(), "a quantization_config is not supported");
-    ensure!(json["use_sliding_window"] != true, "use_sliding_window is not supported");
-    for rope in [&json["rope_scaling"], &json["rope_parameters"]] {
-        let kind = rope["rope_type"].as_str().or(rope["type"].as_str()).unwrap_or("default");
-        ensure!(kind == "default", "{kind} rope scaling is not supported");
-    }
-    let rope_base = json["rope_parameters"]["rope_theta"].as_f64().or(json["rope_theta"].as_f64());
-    let keys = Keys::deserialize(json)?;
-    let heads = keys.num_attention_heads;
-    let head_dim = keys.head_dim.unwrap_or(keys.hidden_size / heads.max(1));
-    Ok(Config {
-        family,
-        layers: keys.num_hidden_layers,
-        hidden: keys.hidden_size,
-        heads,
-        kv_heads: keys.num_key_value_heads.unwrap_or(heads),
-        head_dim,
-        context: keys.max_position_embeddings,
-        rope_base: rope_base.unwrap_or(10_000.),
-        norm_epsilon: keys.rms_norm_eps,
-        tied_head: keys.tie_word_embeddings.unwrap_or(false),
-        embedding_scale: keys.embedding_multiplier.unwrap_or(1.),
-        attention_scale: match family {
-            Family::Granite => keys.attention_multiplier.unwrap_or(1.),
-            Family::Qwen3 => (head_dim as f64).powf(-0.5),
-        },
-        residual_scale: keys.residual_multiplier.unwrap_or(1.),
-        logit_divisor: keys.logits_scaling.unwrap_or(1.),
-    })
 }
 
 impl FolderModel {
@@ -97,6 +44,7 @@ impl FolderModel {
     /// Downloads the safetensors files that the cache lacks.
     fn download(&self) -> Result<()> {
         const INDEX: &str = "model.safetensors.index.json";
+        self.files.find(&["hf_quant_config.json"])?;
         let path = self.files.require(&["model.safetensors", INDEX])?;
         if !path.ends_with(INDEX) {
             return Ok(());

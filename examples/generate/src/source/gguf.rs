@@ -3,16 +3,17 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Error, Result, bail};
 use candle_core::quantized::gguf_file::{Content, Value, VersionedMagic};
 use candle_core::quantized::tokenizer::TokenizerFromGguf;
 use candle_moe_ops::Gguf;
-use tokenizers::Tokenizer;
+use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::pre_tokenizers::{byte_level::ByteLevel, digits::Digits, sequence::Sequence};
+use tokenizers::{SplitDelimiterBehavior, Tokenizer};
 
 use super::{Source, Vocabulary};
 use crate::chat::ChatTemplate;
-use crate::model::{Config, Family};
+use crate::model::{Config, Family, Rope, Yarn};
 
 pub struct GgufModel {
     path: PathBuf,
@@ -36,7 +37,10 @@ fn config(file: &Gguf) -> Result<Config> {
     let family = match architecture {
         "granitemoe" => Family::Granite,
         "qwen3moe" => Family::Qwen3,
-        other => bail!("its architecture is {other}; this example runs granitemoe and qwen3moe"),
+        "gpt-oss" => Family::GptOss,
+        other => {
+            bail!("its architecture is {other}; this example runs granitemoe, qwen3moe and gpt-oss")
+        }
     };
     let key = |key: &str| format!("{architecture}.{key}");
     // A default stands in for an absent key only, never for one of the wrong type.
@@ -54,8 +58,35 @@ fn config(file: &Gguf) -> Result<Config> {
             .with_context(|| format!("{} is not an f32", key(name))),
         None => default.with_context(|| format!("no {}", key(name))),
     };
-    let scaling = text(file, &key("rope.scaling.type")).unwrap_or("none");
-    ensure!(scaling == "none", "{scaling} rope scaling is not supported");
+    let stated = |name: &str| file.metadata(&key(name));
+    let context = size("context_length", None)?;
+    let scaling = |name: &str, default| float(&format!("rope.scaling.{name}"), default);
+    let (factor, yarn) = match text(file, &key("rope.scaling.type")).unwrap_or("none") {
+        "none" => (1., None),
+        "linear" => (scaling("factor", None)?, None),
+        "yarn" => {
+            let truncate = stated("rope.scaling.yarn_truncate").map(Value::to_bool).transpose()?;
+            let gain = stated("rope.scaling.yarn_attn_factor").map(Value::to_f32).transpose()?;
+            let yarn = Yarn {
+                original_context: size("rope.scaling.original_context_length", Some(context))?
+                    as f64,
+                beta_fast: scaling("yarn_beta_fast", Some(32.))?,
+                beta_slow: scaling("yarn_beta_slow", Some(1.))?,
+                // The first files of gpt-oss lack the key, which its config sets to false.
+                truncate: truncate.unwrap_or(family != Family::GptOss),
+                attention_factor: gain.map(f64::from),
+            };
+            (scaling("factor", None)?, Some(yarn))
+        }
+        other => bail!("{other} rope scaling is not supported, only linear and yarn"),
+    };
+    let base = float("rope.freq_base", Some(10_000.))?;
+    // llama.cpp's converter reorders the rows of Granite's queries and keys.
+    let rope = Rope { base, factor, yarn, interleaved: family == Family::Granite };
+    let windows = match family {
+        Family::GptOss => vec![Some(size("attention.sliding_window", None)?), None],
+        _ => Vec::new(),
+    };
     let (hidden, heads) = (size("embedding_length", None)?, size("attention.head_count", None)?);
     let head_dim = size("attention.key_length", Some(hidden / heads.max(1)))?;
     Ok(Config {
@@ -65,8 +96,10 @@ fn config(file: &Gguf) -> Result<Config> {
         heads,
         kv_heads: size("attention.head_count_kv", Some(heads))?,
         head_dim,
-        context: size("context_length", None)?,
-        rope_base: float("rope.freq_base", Some(10_000.))?,
+        context,
+        dense_width: size("feed_forward_length", Some(0))?,
+        windows,
+        rope,
         norm_epsilon: float("attention.layer_norm_rms_epsilon", None)?,
         tied_head: !file.contains("output.weight"),
         embedding_scale: float("embedding_scale", Some(1.))?,
@@ -74,6 +107,14 @@ fn config(file: &Gguf) -> Result<Config> {
         residual_scale: float("residual_scale", Some(1.))?,
         logit_divisor: float("logit_scale", Some(1.))?,
     })
+}
+
+/// How gpt-oss's tokenizer cuts a text into words. A GGUF file only names the rule.
+fn o200k_words() -> String {
+    let (upper, lower) = (r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
+    let word = |letters| format!(r"[^\r\n\p{{L}}\p{{N}}]?{letters}(?i:'s|'t|'re|'ve|'m|'ll|'d)?");
+    let words = [format!("{upper}*{lower}+"), format!("{upper}+{lower}*")].map(word).join("|");
+    words + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 }
 
 impl GgufModel {
@@ -118,11 +159,21 @@ impl Source for GgufModel {
                     vec![Digits::new(true).into(), ByteLevel::new(false, true, true).into()];
                 tokenizer.with_pre_tokenizer(Some(Sequence::new(steps)));
             }
-            other => bail!("the pre-tokenizer {other} is not supported, only refact and qwen2"),
+            "gpt-4o" => {
+                let words = SplitPattern::Regex(o200k_words());
+                let words = Split::new(words, SplitDelimiterBehavior::Isolated, false);
+                let bytes = ByteLevel::new(false, true, false);
+                let steps = vec![words.map_err(Error::msg)?.into(), bytes.into()];
+                tokenizer.with_pre_tokenizer(Some(Sequence::new(steps)));
+            }
+            other => {
+                bail!("the pre-tokenizer {other} is not supported, only refact, qwen2 and gpt-4o")
+            }
         }
         let ends = ["eos", "eot"].into_iter().filter_map(|role| self.token_id(role));
-        // Qwen names the end of a turn as its end token, and ends raw text with this one.
-        let stop = ends.map(|id| id as u32).chain(tokenizer.token_to_id("<|endoftext|>")).collect();
+        // Models name the end of a turn as their end token. These end raw text, and a call of a tool.
+        let others = ["<|endoftext|>", "<|call|>"].map(|token| tokenizer.token_to_id(token));
+        let stop = ends.map(|id| id as u32).chain(others.into_iter().flatten()).collect();
         Ok(Vocabulary { tokenizer, stop })
     }
 

@@ -1,14 +1,14 @@
 //! Where a model comes from: the hub, a folder or a GGUF file.
 
+mod config_json;
 mod files;
 mod folder;
 mod gguf;
-mod weights;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result, ensure};
-use candle_core::Device;
+use candle_core::{DType, Device};
 use candle_moe_ops::{Checkpoint, CheckpointOptions, Format};
 use tokenizers::Tokenizer;
 
@@ -16,7 +16,6 @@ use crate::chat::ChatTemplate;
 use crate::model::{Config, Weights};
 use files::Files;
 use folder::FolderModel;
-use weights::CheckpointWeights;
 
 pub struct Vocabulary {
     pub tokenizer: Tokenizer,
@@ -44,7 +43,7 @@ pub trait Source {
     fn fetch_weights(&self) -> Result<PathBuf>;
 
     /// The weights, converted to `format` as they load if one is given.
-    fn weights(&self, format: Option<Format>, device: &Device) -> Result<Box<dyn Weights>> {
+    fn weights(&self, format: Option<Format>, device: &Device) -> Result<Weights> {
         self.weights_with(Checkpoint::options(), format, device)
     }
 
@@ -54,8 +53,26 @@ pub trait Source {
         options: CheckpointOptions,
         format: Option<Format>,
         device: &Device,
-    ) -> Result<Box<dyn Weights>> {
-        Ok(Box::new(CheckpointWeights::open(self, options, format, device)?))
+    ) -> Result<Weights> {
+        let (options, dense_format) = match format {
+            None => (options, None),
+            Some(Format::F32) => (options.dtype(DType::F32), None),
+            Some(Format::F16) => (options.dtype(DType::F16), None),
+            Some(Format::BF16) => (options.dtype(DType::BF16), None),
+            // The other matrices are few and every token passes through them, so they keep 8 bits.
+            Some(format) => (options.quantize(format), Some(Format::Q8_0)),
+        };
+        let checkpoint = options.open(self.fetch_weights()?)?;
+        ensure!(
+            checkpoint.gguf().is_none() || format.is_none(),
+            "--format is for safetensors: a GGUF file runs as it is stored"
+        );
+        Ok(Weights {
+            checkpoint,
+            config: self.config().clone(),
+            device: device.clone(),
+            dense_format,
+        })
     }
 }
 
@@ -67,7 +84,7 @@ pub fn open(model: &str) -> Result<Box<dyn Source>> {
             return Ok(Box::new(gguf::GgufModel::open(path)?));
         }
         if path.is_dir() {
-            return Ok(Box::new(FolderModel::open(Files::Folder(path.into()))?));
+            return Ok(Box::new(FolderModel::open(Files::folder(path)?)?));
         }
         ensure!(!model.ends_with(".gguf"), "no such file");
         let (owner, name) =

@@ -44,6 +44,8 @@ fn arguments() -> Result<()> {
     refuses(&["--format", "q9"], "q4_k")?;
     refuses(&["--prompt", ""], "the prompt is empty")?;
     refuses(&["--temperature", "-1"], "temperature")?;
+    refuses(&["--top-k", "0"], "--top-k")?;
+    refuses(&["--top-p", "1.5"], "--top-p")?;
     refuses(&["--max-tokens", "many"], "--max-tokens")?;
     refuses(&["--perplexity", "no-such.txt"], "no-such.txt")?;
     refuses(&["--perplexity", prose, "--window", "2"], "--window")?;
@@ -60,10 +62,11 @@ fn config() -> Result<()> {
     let original: Value = serde_json::from_slice(&fs::read(&path)?)?;
     for (key, value, cause) in [
         ("model_type", json!("llama"), "llama"),
-        ("rope_scaling", json!({ "type": "yarn" }), "yarn"),
-        ("quantization_config", json!({ "quant_method": "awq" }), "quantization_config"),
+        ("rope_scaling", json!({ "type": "yarn" }), "no factor"),
+        ("rope_scaling", json!({ "rope_type": "longrope" }), "longrope"),
+        ("quantization_config", json!({ "quant_method": "quanto" }), "quanto"),
         ("num_attention_heads", json!(0), "0 heads"),
-        ("num_key_value_heads", json!(4), "attn_k"),
+        ("num_key_value_heads", json!(4), "k_proj"),
         ("num_hidden_layers", json!(3), "model.layers.2"),
         ("tie_word_embeddings", json!(false), "lm_head"),
     ] {

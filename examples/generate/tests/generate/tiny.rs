@@ -1,9 +1,13 @@
 //! Tiny random models against transformers' results.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use candle_core::{Device, Tensor};
 use candle_moe_ops::Format;
-use generate::{chat::ChatTemplate, model::Model, source};
+use generate::chat::{ChatTemplate, Message};
+use generate::sampler::{Sampler, Sampling};
+use generate::{model::Model, source};
 use jiff::Timestamp;
 use libtest_mimic::Trial;
 use serde::Deserialize;
@@ -12,8 +16,10 @@ use support::models::fixture;
 
 use crate::command::{perplexity, stdout};
 
-/// `qwen3` is sharded, and `qwen3-dense` has a layer with no experts.
-const MODELS: [&str; 5] = ["granite", "granite.gguf", "qwen3", "qwen3.gguf", "qwen3-dense"];
+/// `qwen3` is sharded. `qwen3-dense` has a layer with no experts, YaRN and a sliding window.
+/// `gpt-oss.gguf` has its queries, keys and values in one matrix.
+const MODELS: [&str; 7] =
+    ["granite", "granite.gguf", "qwen3", "qwen3.gguf", "qwen3-dense", "gpt-oss", "gpt-oss.gguf"];
 
 #[derive(Deserialize)]
 struct Expected {
@@ -59,6 +65,9 @@ pub fn trials() -> Vec<Trial> {
     let mut trials = vec![
         trial("tiny::formats", formats),
         trial("tiny::sampling", sampling),
+        trial("tiny::system_message", system_message),
+        trial("tiny::hub_cache_folder", hub_cache_folder),
+        trial("sampler::top_k_and_top_p", top_k_and_top_p),
         trial("tiny::end_of_context", end_of_context),
         trial("tiny::end_token", end_token),
         trial("chat::dates", dates),
@@ -75,12 +84,12 @@ pub fn trials() -> Vec<Trial> {
 fn logits(case: &Case) -> Result<()> {
     let (source, device) = (source::open(&case.path)?, &Device::Cpu);
     let weights = source.weights((!case.is_gguf()).then_some(Format::F32), device)?;
-    let model = Model::load(source.config(), &*weights, device)?;
+    let model = Model::load(&weights)?;
     let text = std::fs::read_to_string(fixture("prose.txt"))?;
     let tokens = &source.vocabulary()?.encode(&text, true)?[..516];
 
-    let at_once = model.forward(tokens, 8, &mut model.cache(0))?;
-    let mut cache = model.cache(0);
+    let at_once = model.forward(tokens, 8, &mut model.cache())?;
+    let mut cache = model.cache();
     model.forward(&tokens[..100], 1, &mut cache)?;
     model.forward(&tokens[100..508], 1, &mut cache)?;
     let steps = tokens[508..].iter().map(|&token| model.forward(&[token], 1, &mut cache));
@@ -106,10 +115,8 @@ fn continuation(case: &Case) -> Result<()> {
 
 fn chat(case: &Case) -> Result<()> {
     let (message, text) = (&format!(" {} ", case.expected.prompt), &case.expected.chat);
-    assert_eq!(
-        &source::open(&case.path)?.chat_template()?.render(message, Timestamp::now())?,
-        text
-    );
+    let template = source::open(&case.path)?.chat_template()?;
+    assert_eq!(&template.render(&[Message::new("user", message)], true, Timestamp::now())?, text);
     let answer = stdout(&case.args(&["--chat", "--prompt", message]))?;
     assert_eq!(answer, stdout(&case.args(&["--prompt", text]))?);
     assert_ne!(answer, stdout(&case.args(&["--prompt", message]))?);
@@ -147,6 +154,49 @@ fn sampling() -> Result<()> {
     Ok(())
 }
 
+fn top_k_and_top_p() -> Result<()> {
+    let logits = Tensor::new(&[[0.1f32, 0.4, 0.2, 0.3]], &Device::Cpu)?.log()?;
+    for (top_k, top_p, expected) in [
+        (Some(9), None, &[0, 1, 2, 3][..]),
+        (Some(3), None, &[1, 2, 3]),
+        (None, Some(0.75), &[1, 2, 3]),
+        (Some(3), Some(0.75), &[1, 3]),
+        (None, Some(1e-9), &[1]),
+    ] {
+        let mut sampler = Sampler::new(&Sampling { top_k, top_p, ..Sampling::default() })?;
+        let drawn = (0..200).map(|_| sampler.pick(&logits)).collect::<Result<BTreeSet<_>>>()?;
+        assert_eq!(Vec::from_iter(drawn), expected, "top {top_k:?}, {top_p:?}");
+    }
+    let run = |flags: &[&str]| stdout(&[&["--model", &fixture("qwen3")], flags].concat());
+    assert_eq!(run(&["--top-k", "1"])?, run(&[])?);
+    assert_ne!(run(&["--top-p", "0.9"])?, run(&[])?);
+    Ok(())
+}
+
+fn system_message() -> Result<()> {
+    let folder = crate::errors::copy_of("qwen3")?;
+    let template = "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}";
+    std::fs::write(folder.path().join("chat_template.jinja"), template)?;
+    let run =
+        |flags: &[&str]| stdout(&[&["--model", &folder.path().to_string_lossy()], flags].concat());
+    let answer = run(&["--system", "Be brief", "--prompt", "Why?"])?;
+    assert_eq!(answer, run(&["--prompt", "system: Be brief;user: Why?;"])?);
+    assert_ne!(answer, run(&["--chat", "--prompt", "Why?"])?);
+    Ok(())
+}
+
+fn hub_cache_folder() -> Result<()> {
+    let (cache, snapshot) = (tempfile::tempdir()?, crate::errors::copy_of("granite")?);
+    for folder in ["refs", "snapshots"] {
+        std::fs::create_dir(cache.path().join(folder))?;
+    }
+    std::fs::write(cache.path().join("refs/main"), "0a1b")?;
+    std::fs::rename(snapshot.keep(), cache.path().join("snapshots/0a1b"))?;
+    let text = |model: &str| stdout(&["--model", model]);
+    assert_eq!(text(&cache.path().to_string_lossy())?, text(&fixture("granite"))?);
+    Ok(())
+}
+
 /// A prompt that fills the context gets one token more, whatever was asked for.
 fn end_of_context() -> Result<()> {
     let (model, prompt) = (fixture("qwen3"), "7".repeat(1024));
@@ -170,8 +220,13 @@ fn end_token() -> Result<()> {
 fn dates() -> Result<()> {
     let jinja = "{{ strftime_now(messages[0].content) }}".into();
     let template = ChatTemplate { jinja, bos_token: String::new(), eos_token: String::new() };
-    let date =
-        |pattern, days: i64| template.render(pattern, Timestamp::from_second(days * 86_400)?);
+    let date = |pattern, days: i64| {
+        template.render(
+            &[Message::new("user", pattern)],
+            true,
+            Timestamp::from_second(days * 86_400)?,
+        )
+    };
     assert_eq!(date("%B %d, %Y", 0)?, "January 01, 1970");
     assert_eq!(date("%d %b %Y", 11_016)?, "29 Feb 2000");
     assert_eq!(date("%Y-%m-%d", 20_088)?, "2024-12-31");

@@ -1,6 +1,6 @@
 //! Gradients, against finite differences of the f64 reference and against PyTorch.
 
-mod checks;
+pub(super) mod checks;
 mod experts;
 mod layer;
 mod mul_mat_id;

@@ -1,11 +1,11 @@
-//! A linear layer on this crate's kernels. Its names and signatures are `candle_nn`'s, so a model
-//! changes a `use` line.
+//! A linear layer.
 
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Error, Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
+use crate::format::Format;
 use crate::ops::mul_mat_id::{project, project_to};
 use crate::spec::{check_dims, check_view, checked_shape};
 use crate::tensors::copy;
@@ -14,7 +14,7 @@ use crate::weights::ExpertWeights;
 const OP: &str = "Linear";
 
 /// `xs · weightᵀ + bias`, from `[.., K]` to `[.., N]` in the type of `xs`. It is candle's `Linear`
-/// and `QMatMul` in one: the weight may be in any [`Format`](crate::Format), and `xs` in F32, F16 or
+/// and `QMatMul` in one: the weight may be in any [`Format`], and `xs` in F32, F16 or
 /// BF16. Clones share the weight.
 ///
 /// Errors and gradients are [`mul_mat_id`](crate::mul_mat_id)'s. On a GPU, float weights in the type
@@ -67,6 +67,26 @@ impl Linear {
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
         let invalid = |error: Error| Parameters::Invalid(error.to_string().into());
         Self(Parameters::new(weight, bias).unwrap_or_else(invalid))
+    }
+
+    /// Its weight as a stack of one matrix, with its bias and LoRA adapter. `None` if that is F64, or
+    /// does not fit.
+    pub fn weights(&self) -> Option<&ExpertWeights> {
+        self.matrix().ok()
+    }
+
+    /// The layer with a frozen copy of its weight, rounded to `format`. It keeps its bias and LoRA adapter.
+    ///
+    /// # Errors
+    /// As for [`ExpertWeights::quantize`].
+    pub fn quantize(&self, format: Format) -> Result<Self> {
+        match &self.0 {
+            Parameters::Invalid(cause) => bail!("{cause}"),
+            Parameters::Matrix(matrix) => matrix.rounded(format)?.try_into(),
+            Parameters::Double(weight, bias) => {
+                Self::new(weight.to_dtype(DType::F32)?, bias.clone()).quantize(format)
+            }
+        }
     }
 
     /// The stack of one matrix that this crate's kernels multiply.
