@@ -10,6 +10,9 @@
 #[path = "src"]
 mod library {
     pub mod format {
+        pub mod description;
+        mod grid_layouts;
+        mod grids;
         pub mod table;
     }
     pub mod gpu {

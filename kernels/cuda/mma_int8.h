@@ -79,8 +79,7 @@ FN void multiply_int8(const TileArgs& args, Thread t, Tile tile, const u8* xs) {
     // A stage holds the pairs' records, then eight panels. Both parts of a pass have one format.
     const DeviceMatrices& m = args.pass.parts[0];
     const u32 format = m.format, block_bytes = m.block_bytes, all_runs = m.k / RUN_LEN;
-    static_assert(STEP_RUNS % LONG_RUNS == 0, "a stage holds whole blocks");
-    const u32 run_bytes = PANEL_ROWS * block_bytes / (has_long_blocks(format) ? LONG_RUNS : 1);
+    const u32 run_bytes = PANEL_ROWS * block_bytes >> log2_runs(format);
     const u32 panel_bytes = STEP_RUNS * run_bytes,
               stage_bytes = HEIGHT * RECORD_BYTES + 8 * panel_bytes;
     const u32 steps = (all_runs + STEP_RUNS - 1) / STEP_RUNS;

@@ -55,11 +55,7 @@ FN void round_results(float value, u32 lane, u32 index, Rounded* out) {
     if (lane == 0) out[index / 2].terms[index % 2] = terms_of(largest, sum);
 }
 
-template <u32 FORMAT>
-FN Floats<4> rounded_piece_of(u32 block_bytes, const u8* panel, u32 row, const Rounded* xs,
-                              u32 piece) {
-    const Run<4, 4> run = decode<4, 4>(FORMAT, block_bytes, panel, piece, row, 0);
-    const Rounded x = xs[piece];
+template <bool SPLIT> FN Floats<4> rounded_products(const Run<4, 4> run, const Rounded x) {
     const float totals[2] = {bits_to_float(x.terms[0].at[1]), bits_to_float(x.terms[1].at[1])};
     Floats<4> sums;
     UNROLL for (int r = 0; r < 4; r++) {
@@ -72,7 +68,7 @@ FN Floats<4> rounded_piece_of(u32 block_bytes, const u8* panel, u32 row, const R
             }
             halves[h] = float(sum) * bits_to_float(x.terms[h].at[0]);
         }
-        if (has_split_scales(FORMAT)) {
+        if (SPLIT) {
             sums.at[r] = run.scale[0][r] * halves[0] + run.offset[0][r] * totals[0] +
                          run.scale[1][r] * halves[1] + run.offset[1][r] * totals[1];
         } else {
@@ -84,11 +80,16 @@ FN Floats<4> rounded_piece_of(u32 block_bytes, const u8* panel, u32 row, const R
 }
 
 // Rows `row..row + 4` of a panel times one piece, in whichever of formats `FIRST..=LAST` it has.
-template <u32 FIRST = FIRST_QUANTISED, u32 LAST = FORMATS - 1>
+// The first grouped format stands for them all.
+template <u32 FIRST = FIRST_QUANTISED, u32 LAST = FIRST_GROUPED>
 FN Floats<4> rounded_piece(const DeviceMatrices& m, const u8* panel, u32 row, const Rounded* xs,
                            u32 piece) {
-    if constexpr (FIRST == LAST) {
-        return rounded_piece_of<FIRST>(m.block_bytes, panel, row, xs, piece);
+    if constexpr (FIRST == FIRST_GROUPED) {
+        const Run<4, 4> run = decode_integers<4, 4>(m.format, m.block_bytes, panel, piece, row, 0);
+        return rounded_products<false>(run, xs[piece]);
+    } else if constexpr (FIRST == LAST) {
+        const Run<4, 4> run = decode<4, 4>(FIRST, m.block_bytes, panel, piece, row, 0);
+        return rounded_products<has_split_scales(FIRST)>(run, xs[piece]);
     } else {
         constexpr u32 MIDDLE = (FIRST + LAST) / 2;
         if (m.format <= MIDDLE) return rounded_piece<FIRST, MIDDLE>(m, panel, row, xs, piece);

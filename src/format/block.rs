@@ -1,7 +1,8 @@
-//! Where each quantised format keeps a block's scales and codes, in GGUF's byte layout.
+//! Where each quantised format that has an encoder keeps a block's scales and codes, in GGUF's byte layout.
 
 use half::f16;
 
+use super::table::{grid_formats, grouped_formats, nvfp4};
 use super::{Format, assert_quantised};
 
 /// A block with its bit fields taken apart. A weight of group `g` is
@@ -95,6 +96,9 @@ fn layout(format: Format, io: &mut impl Transfer, block: &mut QuantBlock) {
     let scales: &mut [u8] = bytemuck::cast_slice_mut(group_scales);
     match format {
         Format::F32 | Format::F16 | Format::BF16 => unreachable!("{format} has no blocks"),
+        grid_formats!() | nvfp4!() | grouped_formats!() => {
+            unreachable!("{format} has its own decoder")
+        }
         Format::Q8_0 => {
             io.half(0, scale);
             io.bits::<8, 32>(2, 0, &mut codes[..32]);

@@ -5,12 +5,13 @@ use std::hint::select_unpredictable;
 use half::{bf16, f16};
 
 use super::block::{QuantBlock, mxfp4_scale};
+use super::description::Offset;
 use super::fit::{IQ4, Integers, Levels, Line, MXFP4, fit, peak};
-use super::table::Offset;
+use super::table::{grid_formats, grouped_formats, nvfp4};
 use super::{Format, assert_quantised};
 
 /// Encodes whole blocks of finite `values` into `out`, or returns false if one is too large for
-/// the format.
+/// the format, which has an encoder.
 pub(crate) fn encode(format: Format, values: &[f32], out: &mut [u8]) -> bool {
     debug_assert_eq!(out.len(), format.row_bytes(values.len()));
     let signed = |zero: u8| Integers { low: -f32::from(zero), high: f32::from(zero - 1), zero };
@@ -37,6 +38,7 @@ pub(crate) fn encode(format: Format, values: &[f32], out: &mut [u8]) -> bool {
         Format::Q4K | Format::Q5K => job.nested(levels, up_to(63.0), STRETCHES),
         Format::Q6K => job.nested(levels, signed(128), &[-32.0, -31.5, -31.0, -32.5]),
         Format::IQ4XS => job.nested(&IQ4, signed(32), IQ4_PEAKS),
+        grid_formats!() | nvfp4!() | grouped_formats!() => unreachable!("{format} has no encoder"),
     }
 }
 
@@ -53,7 +55,7 @@ fn half_scale(scale: f32) -> Option<f32> {
 }
 
 assert_quantised!(
-    |format| matches!(format.group_len(), 16 | 32),
+    |format| !format.has_encoder() || matches!(format.group_len(), 16 | 32),
     "`nested` fits groups of 16 or 32"
 );
 

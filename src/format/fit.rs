@@ -9,7 +9,7 @@ use std::array;
 use std::hint::{black_box, select_unpredictable};
 
 use super::Format;
-use super::table::Offset;
+use super::description::Offset;
 
 const LANES: usize = 4;
 

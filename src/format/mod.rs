@@ -2,9 +2,16 @@
 
 mod block;
 pub(crate) mod decode;
+pub(crate) mod description;
 pub(crate) mod encode;
 mod fit;
+mod grid_block;
+mod grid_layouts;
+mod grids;
+#[allow(dead_code, reason = "the loaders are about to use the rest")]
+pub(crate) mod grouped;
 pub(crate) mod panel;
+mod shuffle;
 pub(crate) mod table;
 
 use std::{fmt, str::FromStr};
@@ -12,7 +19,7 @@ use std::{fmt, str::FromStr};
 use candle_core::{DType, Error, Result, bail, quantized::GgmlDType};
 
 pub use table::Format;
-pub(crate) use table::{RUN_LEN, assert_quantised};
+pub(crate) use {description::RUN_LEN, table::assert_quantised};
 
 impl Format {
     /// The tensor type of a dense format.
@@ -51,6 +58,20 @@ impl Format {
             Self::Q6K => GgmlDType::Q6K,
             _ => return None,
         })
+    }
+
+    /// Refuses a format that weights cannot be rounded to, naming the nearest that they can.
+    pub(crate) fn check_encoder(self, op: &str) -> Result<()> {
+        if self.has_encoder() {
+            return Ok(());
+        }
+        let nearest = match self.row_bytes(256) * 8 / 256 {
+            ..3 => Self::Q2K,
+            3 => Self::Q3K,
+            4..8 => Self::Q4K,
+            _ => Self::Q8_0,
+        };
+        bail!("{op}: {self} has no encoder, so weights can only be loaded in it; {nearest} has one")
     }
 
     /// Refuses a row length that is not a whole number of blocks, naming formats that would fit.

@@ -4,21 +4,34 @@
 //! the unit (byte, f16 or 4-byte word) at GGUF offset `o` of row `r` lies at
 //! `16 * o + r * size_of(unit)`. One 64-byte load therefore gives the same four bytes of 16 rows,
 //! and a multiply against four broadcast activations advances 16 outputs with no horizontal sum.
+//! A few words have their bits in another order; see [`shuffle`].
 //! Rows past the end of a matrix are zero bytes, which every format decodes to zero.
 
-use super::Format;
-use super::table::Field;
-pub(crate) use super::table::PANEL_ROWS;
+use super::description::Field;
+pub(crate) use super::description::PANEL_ROWS;
+use super::{Format, shuffle};
 
-/// Moves bit `4 * w + b` to bit `8 * b + w`.
-fn spread_high_bits(bits: u32) -> u32 {
-    (0..8).fold(0, |out, w| out | (((bits >> (4 * w) & 15) * 0x0020_4081) & 0x0101_0101) << w)
-}
-
-fn gather_high_bits(bits: u32) -> u32 {
-    (0..8).fold(0, |out, w| {
-        out | ((bits >> w & 0x0101_0101).wrapping_mul(0x1020_4080) >> 28) << (4 * w)
-    })
+/// Copies `count` units from `offset` on into (`PACK`) or out of lane `lane`. They are most of a
+/// block, and these loops need no bounds checks.
+#[inline(always)]
+fn move_units<const PACK: bool, const SIZE: usize>(
+    (offset, count): (usize, usize),
+    lane: usize,
+    from: &[u8],
+    to: &mut [u8],
+) {
+    if PACK {
+        let lines = to[PANEL_ROWS * offset..].as_chunks_mut::<SIZE>().0;
+        let lines = lines.as_chunks_mut::<PANEL_ROWS>().0;
+        for (line, unit) in lines.iter_mut().zip(&from[offset..].as_chunks().0[..count]) {
+            line[lane % PANEL_ROWS] = *unit;
+        }
+    } else {
+        let lines = from[PANEL_ROWS * offset..].as_chunks::<SIZE>().0.as_chunks::<PANEL_ROWS>().0;
+        for (line, unit) in lines.iter().zip(&mut to[offset..].as_chunks_mut().0[..count]) {
+            *unit = line[lane % PANEL_ROWS];
+        }
+    }
 }
 
 /// Copies one row's block into (`PACK`) or out of lane `lane` of a panel's block.
@@ -37,28 +50,21 @@ fn move_block<const PACK: bool>(format: Format, lane: usize, from: &[u8], to: &m
         match field {
             Field::Byte => copy(1),
             Field::Half => copy(2),
-            Field::HighBits => {
-                let (source, target) = places(offset, 4);
-                let bits = u32::from_le_bytes(from[source..].as_chunks().0[0]);
-                let bits = if PACK { spread_high_bits(bits) } else { gather_high_bits(bits) };
-                to[target..][..4].copy_from_slice(&bits.to_le_bytes());
-            }
-            // Words are most of a block, and these loops need no bounds checks.
-            Field::Words(count) if PACK => {
-                let lines = to[PANEL_ROWS * offset..]
-                    .as_chunks_mut::<4>()
-                    .0
-                    .as_chunks_mut::<PANEL_ROWS>()
-                    .0;
-                for (line, word) in lines.iter_mut().zip(&from[offset..].as_chunks().0[..count]) {
-                    line[lane % PANEL_ROWS] = *word;
-                }
-            }
-            Field::Words(count) => {
-                let lines =
-                    from[PANEL_ROWS * offset..].as_chunks::<4>().0.as_chunks::<PANEL_ROWS>().0;
-                for (line, word) in lines.iter().zip(&mut to[offset..].as_chunks_mut().0[..count]) {
-                    *word = line[lane % PANEL_ROWS];
+            Field::Number(scalar) if scalar.bytes() == 2 => copy(2),
+            Field::Number(_) => copy(4),
+            Field::Halves(count) => move_units::<PACK, 2>((offset, count), lane, from, to),
+            Field::Words(count) => move_units::<PACK, 4>((offset, count), lane, from, to),
+            Field::Shuffled(order, count) => {
+                for unit in 0..count {
+                    let place = |word: usize| places(offset + 4 * (unit * order.words() + word), 4);
+                    let mut words = [0; 2];
+                    for (index, word) in words[..order.words()].iter_mut().enumerate() {
+                        *word = u32::from_le_bytes(from[place(index).0..].as_chunks().0[0]);
+                    }
+                    let change = if PACK { shuffle::to_panel } else { shuffle::from_panel };
+                    for (index, word) in change(order, words)[..order.words()].iter().enumerate() {
+                        to[place(index).1..][..4].copy_from_slice(&word.to_le_bytes());
+                    }
                 }
             }
         }

@@ -3,61 +3,13 @@
 //!
 //! `build.rs` includes this file, so it uses only `std`.
 
-use Codes::{Float, LookUp, Signed, Unsigned};
-use Field::{Byte, Half, HighBits, Words};
-use Offset::{Any, NotPositive, Zero};
-
-/// Rows in a panel.
-pub(crate) const PANEL_ROWS: usize = 16;
-/// Weights in a run: the adjacent ones of a row that a quantised kernel takes in one step.
-pub(crate) const RUN_LEN: usize = 32;
-
-/// A quantised weight is `scale * level + offset`, with the scale and the offset of its group.
-pub(crate) struct Description {
-    pub name: &'static str,
-    pub gguf_type: Option<u32>,
-    /// A block's bytes, in order.
-    pub fields: &'static [Field],
-    /// Weights that are stored together.
-    pub block_len: usize,
-    /// Weights that share a scale.
-    pub group_len: usize,
-    pub codes: Codes,
-    pub offset: Offset,
-}
-
-/// Some of a block's bytes, and the unit by which a panel interleaves them.
-#[derive(Clone, Copy)]
-pub(crate) enum Field {
-    Byte,
-    Half,
-    Words(usize),
-    /// Q5_0's and Q5_1's word of fifth bits. A panel keeps that of weight `4 * w + b` in bit `w`
-    /// of byte `b`, so that a shift and a mask line it up with the weight's low bits.
-    HighBits,
-}
-
-/// What is stored for each weight, and the integer level that it stands for.
-#[derive(Clone, Copy)]
-pub(crate) enum Codes {
-    /// The weight itself, in a dense format.
-    Float,
-    /// The level, as a signed byte.
-    Signed,
-    /// The level plus `zero`.
-    Unsigned { bits: u32, zero: u8 },
-    /// The level's place in this table.
-    LookUp(&'static [i8]),
-}
-
-/// Which offsets a format can store.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Offset {
-    Zero,
-    /// It stores an amount to subtract.
-    NotPositive,
-    Any,
-}
+use super::description::Codes::{self, E4M3, Float, Grid, LookUp, Signed, Unsigned};
+use super::description::Field::{self, Byte, Half, Halves, Number, Shuffled, Words};
+use super::description::Offset::{Any, NotPositive, Zero, ZeroPoint};
+use super::description::Scalar::{self, BF16, F16, F32};
+use super::description::Shuffle::{HighBits, IndicesAndSigns, SevenSigns, Signs, WordAndSigns};
+use super::description::{Description, RUN_LEN};
+use super::grid_layouts as layouts;
 
 const IQ4_LEVELS: [i8; 16] =
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
@@ -75,9 +27,50 @@ const FLOATS: Description = Description {
     offset: Zero,
 };
 
+/// What a grouped format's `fields` say of it. Its codes have `bits` bits.
+const fn integers(bits: u32, fields: &'static [Field]) -> Description {
+    let [Number(_), shift, codes] = fields else { panic!("expected a scale, a shift and codes") };
+    let (len, offset) =
+        (codes.bytes() * 8 / bits as usize, if let Byte = shift { ZeroPoint } else { Any });
+    let codes = Unsigned { bits, zero: 0 };
+    Description { fields, block_len: len, group_len: len, codes, offset, ..FLOATS }
+}
+
+/// The same for E4M3 codes.
+const fn float8(fields: &'static [Field]) -> Description {
+    let len = fields[fields.len() - 1].bytes();
+    Description { fields, block_len: len, group_len: len, codes: E4M3, ..FLOATS }
+}
+
+/// What the formats with a grid have in common.
+const GRIDS: Description = Description { block_len: 256, group_len: 32, ..FLOATS };
+
+/// Defines `Format`, and for each section but the first a macro that is a pattern for its formats.
 macro_rules! table {
-    ($($(#[$doc:meta])* $format:ident $description:tt)*) => {
-        /// How weights are stored. The names and the byte layouts are GGUF's.
+    ({ $($rows:tt)* } $section:ident { $($(#[$doc:meta])* $format:ident $description:tt)* } $($rest:tt)*) => {
+        macro_rules! $section {
+            () => { $($crate::format::table::Format::$format)|* };
+        }
+        pub(crate) use $section;
+        table! { { $($rows)* $($(#[$doc])* $format $description)* } $($rest)* }
+    };
+    ({ $($(#[$doc:meta])* $format:ident $description:tt)* }) => {
+        /// How weights are stored. The names and the byte layouts are GGUF's, up to [`F8E4M3`](Self::F8E4M3).
+        /// [`ExpertWeights::quantize`](crate::ExpertWeights::quantize) makes those up to
+        /// [`MXFP4`](Self::MXFP4).
+        ///
+        /// The formats after `F8E4M3` hold what safetensors checkpoints store, and have no GGUF type.
+        /// A row is blocks of 32, 64 or 128 weights, as the `G` in the name says. A block is, with no
+        /// padding and with numbers in little-endian order:
+        ///
+        /// | format | bytes | a weight is |
+        /// |---|---|---|
+        /// | `F8G…` | an F32 scale, then an E4M3 code for each weight | `code * scale` |
+        /// | `Int…Zero` | a scale of the named type, a zero point in one byte, then the codes | `(code - zero) * scale` |
+        /// | `Int…Bias` | a scale and a bias of the named type, then the codes | `code * scale + bias` |
+        ///
+        /// Integer codes are unsigned. One of 8 bits is a byte. Each 32 of 4 bits take 16 bytes, whose
+        /// low nibbles are the first 16 codes and whose high nibbles are the others.
         ///
         /// ```
         /// use candle_moe_ops::Format;
@@ -104,7 +97,7 @@ macro_rules! table {
     };
 }
 
-table! {
+table! { {
     /// 32-bit floats.
     F32 { name: "f32", gguf_type: Some(0), fields: &[Words(1)], ..FLOATS }
     /// IEEE 16-bit floats.
@@ -128,12 +121,12 @@ table! {
     }
     /// 5.5 bits a weight, in blocks of 32.
     Q5_0 {
-        name: "q5_0", gguf_type: Some(6), fields: &[Half, HighBits, Words(4)],
+        name: "q5_0", gguf_type: Some(6), fields: &[Half, Shuffled(HighBits, 1), Words(4)],
         block_len: 32, group_len: 32, codes: Unsigned { bits: 5, zero: 16 }, offset: Zero,
     }
     /// 6 bits a weight, in blocks of 32 with an offset.
     Q5_1 {
-        name: "q5_1", gguf_type: Some(7), fields: &[Half, Half, HighBits, Words(4)],
+        name: "q5_1", gguf_type: Some(7), fields: &[Half, Half, Shuffled(HighBits, 1), Words(4)],
         block_len: 32, group_len: 32, codes: Unsigned { bits: 5, zero: 0 }, offset: Any,
     }
     /// 2.625 bits a weight, in blocks of 256.
@@ -176,7 +169,127 @@ table! {
         name: "mxfp4", gguf_type: Some(39), fields: &[Byte, Words(4)],
         block_len: 32, group_len: 32, codes: LookUp(&E2M1_LEVELS), offset: Zero,
     }
-}
+} grid_formats {
+    /// 1.5625 bits a weight, in blocks of 256.
+    IQ1S {
+        name: "iq1_s", gguf_type: Some(19), fields: &[Half, Words(12)],
+        codes: Grid(&layouts::IQ1_S), ..GRIDS
+    }
+    /// 1.75 bits a weight, in blocks of 256.
+    IQ1M {
+        name: "iq1_m", gguf_type: Some(29), fields: &[Words(14)],
+        group_len: 16, codes: Grid(&layouts::IQ1_M), ..GRIDS
+    }
+    /// 2.0625 bits a weight, in blocks of 256.
+    IQ2XXS {
+        name: "iq2_xxs", gguf_type: Some(16), fields: &[Half, Shuffled(WordAndSigns, 8)],
+        codes: Grid(&layouts::IQ2_XXS), ..GRIDS
+    }
+    /// 2.3125 bits a weight, in blocks of 256.
+    IQ2XS {
+        name: "iq2_xs", gguf_type: Some(17), fields: &[Half, Shuffled(IndicesAndSigns, 8), Words(2)],
+        group_len: 16, codes: Grid(&layouts::IQ2_XS), ..GRIDS
+    }
+    /// 2.5625 bits a weight, in blocks of 256.
+    IQ2S {
+        name: "iq2_s", gguf_type: Some(22), fields: &[Half, Words(8), Shuffled(Signs, 8), Words(4)],
+        group_len: 16, codes: Grid(&layouts::IQ2_S), ..GRIDS
+    }
+    /// 3.0625 bits a weight, in blocks of 256.
+    IQ3XXS {
+        name: "iq3_xxs", gguf_type: Some(18), fields: &[Half, Words(16), Shuffled(SevenSigns, 8)],
+        codes: Grid(&layouts::IQ3_XXS), ..GRIDS
+    }
+    /// 3.4375 bits a weight, in blocks of 256.
+    IQ3S {
+        name: "iq3_s", gguf_type: Some(21), fields: &[Half, Words(18), Shuffled(Signs, 8), Words(1)],
+        codes: Grid(&layouts::IQ3_S), ..GRIDS
+    }
+} nvfp4 {
+    /// 4-bit floats with an E4M3 scale for each 16: 4.5 bits a weight, in blocks of 64. A model's
+    /// factor for a whole matrix goes in [`ExpertWeights::scale`](crate::ExpertWeights::scale).
+    NVFP4 {
+        name: "nvfp4", gguf_type: Some(40), fields: &[Halves(2), Words(8)],
+        block_len: 64, group_len: 16, codes: LookUp(&E2M1_LEVELS), offset: Zero,
+    }
+} grouped_formats {
+    /// 8-bit floats with no scale. K is a multiple of 32.
+    F8E4M3 { name: "f8_e4m3", gguf_type: Some(43), ..float8(&[Halves(16)]) }
+    /// 9 bits a weight.
+    F8G32 { name: "f8_g32", ..float8(&[Number(F32), Halves(16)]) }
+    /// 8.5 bits a weight.
+    F8G64 { name: "f8_g64", ..float8(&[Number(F32), Halves(32)]) }
+    /// 8.25 bits a weight.
+    F8G128 { name: "f8_g128", ..float8(&[Number(F32), Halves(64)]) }
+    /// 4.75 bits a weight.
+    Int4G32F16Zero {
+        name: "int4_g32_f16_zero", ..integers(4, &[Number(F16), Byte, Words(4)])
+    }
+    /// 4.75 bits a weight.
+    Int4G32BF16Zero {
+        name: "int4_g32_bf16_zero", ..integers(4, &[Number(BF16), Byte, Words(4)])
+    }
+    /// 5.25 bits a weight.
+    Int4G32F32Zero {
+        name: "int4_g32_f32_zero", ..integers(4, &[Number(F32), Byte, Words(4)])
+    }
+    /// 5 bits a weight.
+    Int4G32BF16Bias {
+        name: "int4_g32_bf16_bias", ..integers(4, &[Number(BF16), Number(BF16), Words(4)])
+    }
+    /// 6 bits a weight.
+    Int4G32F32Bias {
+        name: "int4_g32_f32_bias", ..integers(4, &[Number(F32), Number(F32), Words(4)])
+    }
+    /// 4.625 bits a weight.
+    Int4G64F32Zero {
+        name: "int4_g64_f32_zero", ..integers(4, &[Number(F32), Byte, Words(8)])
+    }
+    /// 4.5 bits a weight.
+    Int4G64F16Bias {
+        name: "int4_g64_f16_bias", ..integers(4, &[Number(F16), Number(F16), Words(8)])
+    }
+    /// 4.5 bits a weight.
+    Int4G64BF16Bias {
+        name: "int4_g64_bf16_bias", ..integers(4, &[Number(BF16), Number(BF16), Words(8)])
+    }
+    /// 5 bits a weight.
+    Int4G64F32Bias {
+        name: "int4_g64_f32_bias", ..integers(4, &[Number(F32), Number(F32), Words(8)])
+    }
+    /// 4.3125 bits a weight.
+    Int4G128F32Zero {
+        name: "int4_g128_f32_zero", ..integers(4, &[Number(F32), Byte, Words(16)])
+    }
+    /// 4.5 bits a weight.
+    Int4G128F32Bias {
+        name: "int4_g128_f32_bias", ..integers(4, &[Number(F32), Number(F32), Words(16)])
+    }
+    /// 9.25 bits a weight.
+    Int8G32F32Zero {
+        name: "int8_g32_f32_zero", ..integers(8, &[Number(F32), Byte, Words(8)])
+    }
+    /// 9 bits a weight.
+    Int8G32F16Bias {
+        name: "int8_g32_f16_bias", ..integers(8, &[Number(F16), Number(F16), Words(8)])
+    }
+    /// 9 bits a weight.
+    Int8G32BF16Bias {
+        name: "int8_g32_bf16_bias", ..integers(8, &[Number(BF16), Number(BF16), Words(8)])
+    }
+    /// 10 bits a weight.
+    Int8G32F32Bias {
+        name: "int8_g32_f32_bias", ..integers(8, &[Number(F32), Number(F32), Words(8)])
+    }
+    /// 9 bits a weight.
+    Int8G64F32Bias {
+        name: "int8_g64_f32_bias", ..integers(8, &[Number(F32), Number(F32), Words(16)])
+    }
+    /// 8.5 bits a weight.
+    Int8G128F32Bias {
+        name: "int8_g128_f32_bias", ..integers(8, &[Number(F32), Number(F32), Words(32)])
+    }
+} }
 
 /// Stops the build unless `$holds` for every quantised `$format`. It states what some code assumes.
 macro_rules! assert_quantised {
@@ -199,47 +312,6 @@ assert_quantised!(
     "a block is whole runs, and whole groups",
 );
 
-impl Field {
-    pub const fn bytes(self) -> usize {
-        match self {
-            Byte => 1,
-            Half => 2,
-            Words(count) => 4 * count,
-            HighBits => 4,
-        }
-    }
-}
-
-impl Codes {
-    /// The lowest and the highest level.
-    pub const fn range(self) -> (i16, i16) {
-        match self {
-            Float => (0, 0),
-            Signed => (i8::MIN as i16, i8::MAX as i16),
-            Unsigned { bits, zero } => (-(zero as i16), (1 << bits) - 1 - zero as i16),
-            LookUp(levels) => {
-                let (mut low, mut high, mut code) = (levels[0], levels[0], 1);
-                while code < levels.len() {
-                    low = if levels[code] < low { levels[code] } else { low };
-                    high = if levels[code] > high { levels[code] } else { high };
-                    code += 1;
-                }
-                (low as i16, high as i16)
-            }
-        }
-    }
-
-    /// What a decoded code exceeds its level by. Looking a code up decodes it to its level.
-    pub const fn zero(self) -> u8 {
-        if let Unsigned { zero, .. } = self { zero } else { 0 }
-    }
-
-    /// The lookup table, or nothing.
-    pub const fn table(self) -> &'static [i8] {
-        if let LookUp(levels) = self { levels } else { &[] }
-    }
-}
-
 impl Format {
     pub(crate) fn all() -> impl Iterator<Item = Self> {
         Self::ALL.iter().copied()
@@ -256,6 +328,30 @@ impl Format {
 
     pub(crate) const fn is_dense(self) -> bool {
         matches!(self.codes(), Float)
+    }
+
+    pub(crate) const fn is_float8(self) -> bool {
+        matches!(self.codes(), E4M3)
+    }
+
+    /// Whether a block is one group: any scale, any zero point or bias, and then plain codes.
+    pub(crate) const fn is_grouped(self) -> bool {
+        matches!(self, grouped_formats!())
+    }
+
+    pub(crate) const fn has_encoder(self) -> bool {
+        !matches!(self, grid_formats!() | nvfp4!() | grouped_formats!())
+    }
+
+    /// The type of a grouped format's scale, if it has one.
+    pub(crate) const fn scale_type(self) -> Option<Scalar> {
+        if let Number(scalar) = self.description().fields[0] { Some(scalar) } else { None }
+    }
+
+    /// The bytes before a grouped format's codes.
+    pub(crate) const fn header_bytes(self) -> usize {
+        let fields = self.description().fields;
+        self.block_bytes() - fields[fields.len() - 1].bytes()
     }
 
     /// Weights in one block; 1 for a dense format.

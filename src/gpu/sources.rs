@@ -67,6 +67,9 @@ const FORMAT_HEADER: &str = "generated/formats.h";
 const PRODUCTS: &[&str] = &[
     FORMAT_HEADER,
     "shared/matmul/values.h",
+    "shared/matmul/run.h",
+    "shared/matmul/decode_grid.h",
+    "shared/matmul/decode_grouped.h",
     "shared/matmul/decode.h",
     "shared/matmul/activation.h",
     "shared/matmul/operands.h",
@@ -119,7 +122,26 @@ pub static MMA: KernelSet = KernelSet {
     dialects: &[Dialect::Cuda],
 };
 
-/// Tiles on Hopper's warpgroup instructions, for each format but F32.
+/// Whether `format` has a unit of [`WGMMA`]. Each adds seconds to a build for CUDA, so of the formats
+/// that have no encoder only the usual FP8 has one: it cannot use the integer tiles.
+pub(super) const fn has_wgmma_unit(format: Format) -> bool {
+    matches!(format, Format::F8G128) || format.has_encoder() && !matches!(format, Format::F32)
+}
+
+/// Those formats' identifiers, and how many there are.
+static WGMMA_UNITS: ([&str; Format::ALL.len()], usize) = {
+    let (mut units, mut count, mut index) = ([""; Format::ALL.len()], 0, 0);
+    while index < Format::ALL.len() {
+        if has_wgmma_unit(Format::ALL[index]) {
+            units[count] = Format::IDENTIFIERS[index];
+            count += 1;
+        }
+        index += 1;
+    }
+    (units, count)
+};
+
+/// Tiles on Hopper's warpgroup instructions, by format.
 pub static WGMMA: KernelSet = KernelSet {
     name: "wgmma",
     files: &[
@@ -135,11 +157,9 @@ pub static WGMMA: KernelSet = KernelSet {
             "cuda/wgmma/tile.h",
         ],
     ],
-    variants: Format::IDENTIFIERS.split_at(Format::F32 as usize + 1).1,
+    variants: WGMMA_UNITS.0.split_at(WGMMA_UNITS.1).0,
     dialects: &[Dialect::Cuda],
 };
-
-const _: () = assert!(Format::F32 as usize == 0, "`WGMMA` leaves out the first format");
 
 /// Tiles on simdgroup matrices.
 pub static SIMDGROUP: KernelSet = KernelSet {

@@ -29,10 +29,11 @@ impl ExpertWeights {
         Self::from_bytes(&weights.data()?, format, dims, &weights.device())
     }
 
-    /// Copies `blocks`, in GGUF's byte layout, as matrices of shape `dims` = `(E, N, K)`.
+    /// Copies `blocks`, in the [`Format`]'s byte layout, as matrices of shape `dims` = `(E, N, K)`.
     ///
     /// # Errors
-    /// If K is no multiple of the format's block size, or `blocks` has the wrong length.
+    /// If K is no multiple of the format's block size, `blocks` has the wrong length, or an FP8
+    /// code is NaN.
     pub fn from_bytes(
         blocks: &[u8],
         format: Format,
@@ -51,7 +52,7 @@ impl ExpertWeights {
         writer.finish(device)
     }
 
-    /// The matrices in GGUF's byte layout, without their scale and bias.
+    /// The matrices in their [`Format`]'s byte layout, without their scale and bias.
     ///
     /// # Errors
     /// If the copy from the device fails.
@@ -80,11 +81,12 @@ impl ExpertWeights {
     /// and is a frozen copy: it tracks no gradients.
     ///
     /// # Errors
-    /// If K is no multiple of the format's block size, or a weight is not finite or is too large
-    /// for the format.
+    /// If the format has no encoder, K is no multiple of its block size, or a weight is not finite
+    /// or is too large for it.
     pub fn quantize(weights: &Tensor, format: Format) -> Result<Self> {
         let op = "ExpertWeights::quantize";
         check_dtype(op, "weights", weights, FLOAT_TYPES)?;
+        format.check_encoder(op)?;
         let dims = stack_dims(op, weights.dims())?;
         let mut writer = WeightsWriter::new(op, format, dims)?;
         if weights.elem_count() > 0 {

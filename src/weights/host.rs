@@ -8,7 +8,7 @@ use super::ExpertWeights;
 use super::transfer::{AlignedStorage, move_to, with_bytes};
 use crate::cpu::pool;
 use crate::format::panel::{self, PANEL_ROWS};
-use crate::format::{Format, decode::decode, encode::encode};
+use crate::format::{Format, decode::decode, encode::encode, grouped};
 use crate::memory;
 use crate::spec::{check_dims, checked_shape};
 use crate::tensors::copy;
@@ -35,6 +35,14 @@ pub(crate) fn in_bands(
         }
     });
     failure.into_inner().map_or(Ok(()), Err)
+}
+
+/// The kernels would take FP8's NaN for a number.
+fn check_codes(op: &str, format: Format, blocks: &[u8]) -> Result<()> {
+    if format.is_float8() && grouped::has_nan_code(format, blocks) {
+        bail!("{op}: expected finite FP8 weights, got the code 0x7F or 0xFF, which is NaN")
+    }
+    Ok(())
 }
 
 /// Fills a stack of matrices an expert at a time, so that a loader never holds a second copy.
@@ -103,6 +111,7 @@ impl WeightsWriter {
                 self.dims
             )
         }
+        check_codes(self.op, format, blocks)?;
         self.fill(first, count, |rows, stored| {
             let rows = &blocks[rows.start * row_bytes..rows.end * row_bytes];
             match format.dtype() {
@@ -151,6 +160,7 @@ impl WeightsWriter {
         read: impl Fn(usize, &mut [f32]) -> Result<()> + Sync,
     ) -> Result<()> {
         let (op, format, k) = (self.op, self.format, self.dims.2);
+        format.check_encoder(op)?;
         self.write_bands(expert, |first, blocks| {
             let mut values = memory::zeroed::<f32>(blocks.len() / format.row_bytes(k) * k)?;
             read(first, &mut values)?;
@@ -170,7 +180,7 @@ impl WeightsWriter {
         expert: usize,
         read: impl Fn(usize, &mut [u8]) -> Result<()> + Sync,
     ) -> Result<()> {
-        let (format, (_, n, k)) = (self.format, self.dims);
+        let (op, format, (_, n, k)) = (self.op, self.format, self.dims);
         let (row_bytes, is_dense) = (format.row_bytes(k), format.dtype().is_some());
         let size = row_bytes * if is_dense { n } else { n.next_multiple_of(PANEL_ROWS) };
         let matrix = &mut self.storage.bytes_mut()[expert * size..][..size];
@@ -180,6 +190,7 @@ impl WeightsWriter {
             }
             let mut rows = memory::zeroed(stored.len().min((n - first) * row_bytes))?;
             read(first, &mut rows)?;
+            check_codes(op, format, &rows)?;
             let panel_bytes = PANEL_ROWS * row_bytes;
             for (rows, panel) in rows.chunks(panel_bytes).zip(stored.chunks_mut(panel_bytes)) {
                 panel::pack(format, rows, panel);

@@ -76,6 +76,7 @@ pub fn product_bound(format: Format, exact_activations: bool) -> f64 {
         Format::F32 => 1e-10,
         Format::F16 => 1e-6,
         Format::BF16 => 1e-5,
+        _ if crate::formats::is_float8(format) => 1e-5,
         _ => 1e-4,
     }
 }

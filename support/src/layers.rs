@@ -5,6 +5,8 @@ use candle_core::{D, DType, Device, Tensor};
 use candle_moe_ops::{ExpertWeights, Experts, Format, MoeLayer, Router};
 use candle_nn::Linear;
 
+use crate::formats::{FORMATS, random_weights};
+
 /// Distinct rows in a stack. The rest are copies: speed does not depend on the values. A prime, so
 /// that a row in the wrong place shows, and enough that one token's error is near its average.
 const DISTINCT: usize = 1021;
@@ -44,7 +46,10 @@ pub fn stack(
     dims: (usize, usize, usize),
     device: &Device,
 ) -> Result<(ExpertWeights, Tensor)> {
-    let distinct = ExpertWeights::quantize(&normal(0.02, &[1, DISTINCT, dims.2])?, format)?;
+    let distinct = match FORMATS.contains(&format) {
+        true => ExpertWeights::quantize(&normal(0.02, &[1, DISTINCT, dims.2])?, format)?,
+        false => random_weights(&mut rand::rng(), format, (1, DISTINCT, dims.2), 0.02)?,
+    };
     let (bytes, rows) = (distinct.to_bytes()?, dims.0 * dims.1);
     let len = bytes.len() / DISTINCT * rows;
     let bytes = bytes.repeat(rows.div_ceil(DISTINCT));

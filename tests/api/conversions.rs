@@ -5,8 +5,11 @@ use std::collections::HashMap;
 use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{DType, Result, Tensor};
 use candle_moe_ops::{ExpertWeights, Format};
-use rand::{RngCore, SeedableRng, rngs::StdRng};
-use support::formats::{FORMATS, block_len, stored_bytes};
+use rand::{Rng, RngCore, SeedableRng, rngs::StdRng};
+use support::formats::{
+    self, FORMATS, GGUF_ONLY, GROUPED, Group, block_len, clear_nan_codes, stored_bytes,
+    write_number,
+};
 
 use crate::inputs::{CPU, bits, floats, normal};
 
@@ -24,10 +27,15 @@ fn squared_error(weights: &Tensor, format: Format) -> Result<f64> {
 
 #[test]
 fn names_parse_in_any_case_and_print_in_lower_case() -> Result<()> {
-    let names =
-        "f32 f16 bf16 q8_0 q4_0 q4_1 q5_0 q5_1 q2_k q3_k q4_k q5_k q6_k iq4_nl iq4_xs mxfp4";
-    assert_eq!(FORMATS.map(|format| format.to_string()).join(" "), names);
-    for (format, name) in FORMATS.into_iter().zip(names.split(' ')) {
+    let names = "f32 f16 bf16 q8_0 q4_0 q4_1 q5_0 q5_1 q2_k q3_k q4_k q5_k q6_k iq4_nl iq4_xs mxfp4 \
+        iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s nvfp4 f8_e4m3 f8_g32 f8_g64 f8_g128 \
+        int4_g32_f16_zero int4_g32_bf16_zero int4_g32_f32_zero int4_g32_bf16_bias int4_g32_f32_bias \
+        int4_g64_f32_zero int4_g64_f16_bias int4_g64_bf16_bias int4_g64_f32_bias \
+        int4_g128_f32_zero int4_g128_f32_bias \
+        int8_g32_f32_zero int8_g32_f16_bias int8_g32_bf16_bias int8_g32_f32_bias \
+        int8_g64_f32_bias int8_g128_f32_bias";
+    assert_eq!(Vec::from_iter(formats::all().map(|format| format.to_string())).join(" "), names);
+    for (format, name) in formats::all().zip(names.split(' ')) {
         assert_eq!(name.parse::<Format>()?, format);
         assert_eq!(name.to_uppercase().parse::<Format>()?, format);
     }
@@ -44,7 +52,7 @@ fn names_parse_in_any_case_and_print_in_lower_case() -> Result<()> {
 #[test]
 fn random_blocks_decode_exactly_as_the_gguf_package_does() -> Result<()> {
     let fixture = fixture()?;
-    for format in FORMATS {
+    for format in FORMATS.into_iter().chain(GGUF_ONLY) {
         let blocks = fixture[&format!("{format}.blocks")].to_vec1::<u8>()?;
         let expected = floats(&fixture[&format!("{format}.decoded")])?;
         let weights = ExpertWeights::from_bytes(&blocks, format, (1, 2, expected.len() / 2), CPU)?;
@@ -58,16 +66,87 @@ fn random_blocks_decode_exactly_as_the_gguf_package_does() -> Result<()> {
     Ok(())
 }
 
+/// Users may store these bytes, so their layout, as `Format` documents it, must never change.
+#[test]
+fn grouped_formats_have_their_documented_bytes() -> Result<()> {
+    let (mut rng, fixture) = (StdRng::seed_from_u64(2), fixture()?);
+    let float8 = floats(&fixture["f8_e4m3.decoded"])?;
+    let float8: HashMap<u8, f32> =
+        fixture["f8_e4m3.blocks"].to_vec1()?.into_iter().zip(float8).collect();
+    for format in GROUPED {
+        let group = Group::of(format).expect("the format is a grouped one");
+        let (mut bytes, mut expected) = (Vec::new(), Vec::new());
+        for (scale, bias) in [(0.375, -2.5), (-3.0, 0.125)] {
+            let mut draw = || loop {
+                let code = rng.random::<u8>() >> (8 - group.bits);
+                if !formats::is_float8(format) || code & 127 != 127 {
+                    return code;
+                }
+            };
+            let (zero, codes) = (draw(), Vec::from_iter((0..group.len).map(|_| draw())));
+            let mut header = vec![zero; group.header()];
+            write_number(group.scale, scale, &mut header);
+            if group.has_bias {
+                write_number(group.scale, bias, &mut header[group.header() / 2..]);
+            }
+            bytes.extend(header);
+            for run in codes.chunks(32) {
+                match group.bits {
+                    4 => bytes.extend((0..16).map(|j| run[j] | run[j + 16] << 4)),
+                    _ => bytes.extend(run),
+                }
+            }
+            expected.extend(codes.iter().map(|&code| match (group.has_zero, group.has_bias) {
+                (true, _) => (f32::from(code) - f32::from(zero)) * scale,
+                (_, true) => f32::from(code) * scale + bias,
+                _ => float8[&code] * scale,
+            }));
+        }
+        let weights = ExpertWeights::from_bytes(&bytes, format, (1, 1, expected.len()), CPU)?;
+        assert_eq!(floats(&weights.dequantize()?)?, expected, "{format}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_format_without_an_encoder_names_one_that_has() -> Result<()> {
+    for format in formats::without_encoder() {
+        for rows in [0, 2] {
+            let weights = normal(1, &[1, rows, 256])?;
+            let message = ExpertWeights::quantize(&weights, format).unwrap_err().to_string();
+            let line = message.lines().next().unwrap_or_default();
+            assert!(line.contains(&format!("quantize: {format} has no encoder")), "{message}");
+            let named = line.rsplit(' ').nth(2).unwrap_or_default().parse()?;
+            ExpertWeights::quantize(&weights, named)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn fp8_codes_that_are_nan_are_refused() -> Result<()> {
+    for format in formats::all().filter(|&format| formats::is_float8(format)) {
+        for code in [0x7f, 0xff] {
+            let mut bytes = vec![0; stored_bytes(format, 3 * 128)];
+            *bytes.last_mut().expect("there are bytes") = code;
+            let error = ExpertWeights::from_bytes(&bytes, format, (1, 3, 128), CPU).unwrap_err();
+            assert!(error.to_string().contains("NaN"), "{error}");
+        }
+    }
+    Ok(())
+}
+
 #[test]
 fn any_bytes_come_back_unchanged() -> Result<()> {
     let mut rng = StdRng::seed_from_u64(1);
-    for format in FORMATS {
+    for format in formats::all() {
         for (experts, n, blocks) in
             [(1, 1, 1), (3, 17, 3), (2, 32, 2), (0, 4, 1), (2, 0, 1), (2, 4, 0)]
         {
             let dims = (experts, n, blocks * block_len(format));
             let mut bytes = vec![0; 1 + stored_bytes(format, experts * n * dims.2)];
             rng.fill_bytes(&mut bytes);
+            clear_nan_codes(format, &mut bytes[1..]);
             let unaligned = &bytes[1..];
             let weights = ExpertWeights::from_bytes(unaligned, format, dims, CPU)?;
             assert_eq!((weights.format(), weights.dims()), (format, dims));

@@ -7,7 +7,7 @@ use candle_moe_ops::{
     ExpertWeights, Experts, Format, MoeConfig, MoeLayer, Router, Softmax, hooks, mul_mat_id,
 };
 use candle_nn::{VarBuilder, VarMap};
-use support::formats::{FORMATS, stored_bytes};
+use support::formats::{self, stored_bytes};
 use support::heap::{LARGEST, measure};
 
 use crate::inputs::{CPU, in_child, normal, random_experts, random_weights, refused};
@@ -60,7 +60,7 @@ fn scratch_does_not_grow_with_the_batch() {
 fn weights_are_held_once_and_never_expanded() {
     alone(|| {
         let (xs, ids) = (normal(1, &[40, 1024])?, Tensor::zeros((40, 1), DType::U32, CPU)?);
-        for format in FORMATS {
+        for format in formats::unpackers() {
             let size = stored_bytes(format, 4 * 1024 * 1024);
             let bytes = vec![0; size];
             let (weights, held, peak) =

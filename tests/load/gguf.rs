@@ -80,14 +80,14 @@ fn tensors_of_every_format_read_back_at_any_alignment() -> Result<()> {
 #[test]
 fn a_tensor_that_cannot_be_read_fails_alone() -> Result<()> {
     let mut file = File::default();
-    file.put_bytes("low", &[1, 256], 16, vec![0; 66]);
+    file.put_bytes("low", &[1, 256], 35, vec![0; 66]);
     file.put_bytes("new", &[1, 256], 999, vec![0; 7]);
     file.put_bytes("empty", &[0, 4], 0, vec![]);
     file.put_bytes("endless", &[1 << 50, 0, 4], 0, vec![]);
     file.put("norm", &random(0, &[5])?)?;
     let opened = file.open()?;
     assert!(opened.contains("low") && !opened.contains("absent"));
-    for (name, cause) in [("low", "IQ2_XXS"), ("new", "999"), ("absent", "missing")] {
+    for (name, cause) in [("low", "TQ2_0"), ("new", "999"), ("absent", "missing")] {
         assert_refused(opened.experts(name, CPU), &[name, cause]);
         assert_refused(opened.tensor(name, CPU), &[name, cause]);
         assert_refused(opened.qtensor(name, CPU), &[name, cause]);

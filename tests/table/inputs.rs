@@ -6,6 +6,7 @@ use candle_moe_ops::{ExpertWeights, Format};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use rand_distr::StandardNormal;
 use support::compare::{product_bound, values};
+use support::formats::{FORMATS, random_weights};
 use support::reference::Matrices;
 
 use crate::backend::Backend;
@@ -56,9 +57,12 @@ impl Random {
         tensor(&ids, dims, dtype)
     }
 
-    /// Quantised Gaussians that keep their input's variance.
+    /// Quantised Gaussians, or random codes if the format has no encoder, that keep their input's variance.
     pub fn weights(&mut self, format: Format, dims: (usize, usize, usize)) -> Result<Weights> {
         let std = (dims.2.max(1) as f64).sqrt().recip();
+        if !FORMATS.contains(&format) {
+            return Weights::new(random_weights(&mut self.0, format, dims, std as f32)?);
+        }
         let floats = self.normal(&[dims.0, dims.1, dims.2], std, DType::F32)?;
         Weights::new(ExpertWeights::quantize(&floats, format)?)
     }

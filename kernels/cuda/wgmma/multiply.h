@@ -36,14 +36,16 @@ template <int N> FN void multiply_dense(Thread t, u32 steps, Rings& rings, Sums&
     if (t.lane == 0) arrive(last_weights), arrive(last_inputs);
 }
 
-// The weights of bytes `byte` and `byte + 1` of `codes`, as BF16. A code becomes a float by being
-// placed in the mantissa of a power of two.
+// The weights of bytes `byte` and `byte + 1` of `codes`, as BF16. An integer becomes a float by
+// being placed in the mantissa of a power of two.
 FN u32 weights_of(u32 codes, u32 byte, float scale, float offset) {
     static_assert(!has_signed_codes(FORMAT) || !has_offsets(FORMAT),
                   "signed codes get no offset here");
     float values[2];
     UNROLL for (u32 i = 0; i < 2; i++) {
-        if (has_signed_codes(FORMAT)) {
+        if (is_float8(FORMAT)) {
+            values[i] = float8_value(codes, byte + i) * scale;
+        } else if (has_signed_codes(FORMAT)) {
             const u32 raised =
                 __byte_perm(codes ^ 0x80808080u, 0x47000000u, 0x7404u + 0x10u * (byte + i));
             values[i] = (bits_to_float(raised) - 32896.0f) * scale;
@@ -60,7 +62,7 @@ FN void decode_operands(u32 (&operands)[2][4], u32 block_bytes, const u8* panel,
                         u32 lane) {
     UNROLL for (u32 far = 0; far < 2; far++) {
         const Run<2, 1> run =
-            decode<2, 1>(FORMAT, block_bytes, panel, index, row, lane / 2 % 2 + 2 * far);
+            decode_any<2, 1>(FORMAT, block_bytes, panel, index, row, lane / 2 % 2 + 2 * far);
         UNROLL for (u32 i = 0; i < 4; i++) {
             const u32 h = i / 2, r = i % 2;
             operands[h][2 * far + r] =

@@ -103,12 +103,14 @@ FN Fetched fetch_for_input(CONSTANT InputGradientArgs& args, Thread t, const DEV
         const DenseBlock<2> block = load_dense<2>(m, data, expert, row, column);
         UNROLL for (int r = 0; r < 2; r++) next.right[r] = block.rows[r];
     } else {
-        const Run<2, 1> run = decode<2, 1>(m.format, m.block_bytes, find_row(m, data, expert, row),
-                                           column / RUN_LEN, row % PANEL_ROWS, t.index % 4);
+        const Run<2, 1> run =
+            decode_any<2, 1>(m.format, m.block_bytes, find_row(m, data, expert, row),
+                             column / RUN_LEN, row % PANEL_ROWS, t.index % 4);
         UNROLL for (int i = 0; i < 16; i++) {
             const int r = i / 8, h = i / 4 % 2;
             next.right[r].at[i % 8] =
-                fma32(run.scale[h][r], code_value(run.codes[h][0][r], i % 4), run.offset[h][r]);
+                fma32(run.scale[h][r], level_of(is_float8(m.format), run.codes[h][0][r], i % 4),
+                      run.offset[h][r]);
         }
     }
     return next;

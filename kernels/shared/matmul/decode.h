@@ -1,73 +1,12 @@
 // The block decoders. Every quantised format comes out in one shape, a `Run`, so a kernel is
 // written once and switches on the format at run time.
-//
-// Weights lie in panels of 16 rows: the unit (byte, f16 or word) at offset `o` of a GGUF block
-// of row `r` is at `16 * o + r * sizeof(unit)` of the panel's block. One load therefore gives the
-// same four bytes of up to four adjacent rows.
-//
-// The formats' enum, their properties (`block_len`, `has_split_scales` and so on) and their lookup
-// tables come from Rust's table, through src/gpu/format_header.rs.
-
-// The runs in a block that has more than one.
-enum : u32 { LONG_RUNS = 8 };
 
 // Stands for one format, to choose among overloads.
 template <u32 FORMAT> struct Tag {
-    static_assert(block_len(FORMAT) == RUN_LEN || block_len(FORMAT) == LONG_RUNS * RUN_LEN,
-                  "`decode` takes blocks of one run or of LONG_RUNS");
     static_assert(group_len(FORMAT) % (RUN_LEN / 2) == 0, "a `Run` has one scale for each half");
     static_assert(max_code(FORMAT) <= 127, "a `Run` holds signed bytes");
     enum : u32 { ZERO = zero_code(FORMAT) };
 };
-
-// Part of 32 adjacent weights of `R` adjacent rows. A run has two halves of four words, and a
-// word holds four signed 8-bit codes; `W` words of each half are here. A weight is
-// `scale * code + offset`, with the scale and the offset of its half.
-template <int R, int W> struct Run {
-    u32 codes[2][W][R];
-    float scale[2][R], offset[2][R];
-};
-
-FN float code_value(u32 codes, int byte) { return float(i32(codes << (24 - 8 * byte)) >> 24); }
-
-// The levels of the low nibbles and of the high ones.
-#ifdef DIALECT_CUDA
-FN Words<2> look_up_nibbles(u32 bits, CONSTANT i8 (&levels)[16]) {
-    // These fold to constants.
-    u32 table[4] = {};
-    UNROLL for (int i = 0; i < 16; i++) table[i / 4] |= u32(u8(levels[i])) << (8 * (i % 4));
-    u32 values[2];
-    UNROLL for (int h = 0; h < 2; h++) {
-        // A permute picks among eight bytes; a code's top bit then picks between two permutes.
-        const u32 codes = bits >> (16 * h), within = codes & 0x7777u;
-        values[h] =
-            __byte_perm(__byte_perm(table[0], table[1], within),
-                        __byte_perm(table[2], table[3], within), 0x3210u | (codes >> 1 & 0x4444u));
-    }
-    return {
-        {__byte_perm(values[0], values[1], 0x6420u), __byte_perm(values[0], values[1], 0x7531u)}};
-}
-#else
-FN Words<2> look_up_nibbles(u32 bits, CONSTANT i8 (&levels)[16]) {
-    Words<2> values = {{0, 0}};
-    UNROLL for (int i = 0; i < 8; i++) {
-        values.at[i % 2] |= u32(u8(levels[bits >> (4 * i) & 15])) << (8 * (i / 2));
-    }
-    return values;
-}
-#endif
-
-template <int R> FN Words<R> row_words(const DEVICE u8* block, u32 offset, u32 row) {
-    return *(const DEVICE Words<R>*)(block + PANEL_ROWS * offset + 4 * row);
-}
-
-// One 16-bit field of each row, zero-extended.
-template <int R> FN Words<R> row_shorts(const DEVICE u8* block, u32 offset, u32 row) {
-    Words<R / 2> pairs = *(const DEVICE Words<R / 2>*)(block + PANEL_ROWS * offset + 2 * row);
-    Words<R> fields;
-    UNROLL for (int r = 0; r < R; r++) fields.at[r] = pairs.at[r / 2] >> (16 * (r % 2)) & 0xffffu;
-    return fields;
-}
 
 // The steps that the formats share, then a `read` for each. Offsets are those of GGUF's blocks.
 template <int R, int W> struct Decoder {
@@ -217,7 +156,7 @@ template <int R, int W> struct Decoder {
 
     // 2^(e - 128): half the block's scale, because the levels are doubled.
     FN void mxfp4_scale() {
-        u32 exponents = *(const DEVICE u32*)(block + (row & ~3u)) >> (8 * (row % 4));
+        u32 exponents = row_bytes(block, 0, row);
         UNROLL for (int r = 0; r < R; r++) {
             u32 e = exponents >> (8 * r) & 255;
             set_both(r, bits_to_float(e < 2 ? 0x00200000u << e : (e - 1) << 23), 0.0f);
@@ -293,17 +232,46 @@ template <int R, int W> struct Decoder {
         table_nibbles(1, MXFP4_LEVELS);
         mxfp4_scale();
     }
+
+    // Each half has its own eight bytes, whose low nibbles come first, and its own scale.
+    FN void read(Tag<NVFP4>, u32 run) {
+        const Words<R> scales = row_shorts<R>(block, 2 * run, row);
+        UNROLL for (int h = 0; h < 2; h++) {
+            UNROLL for (int w = 0; w < W; w++) {
+                const u32 own = word + w;
+                Words<R> bits = row_words<R>(block, 4 + 16 * run + 8 * h + 4 * (own % 2), row);
+                UNROLL for (int r = 0; r < R; r++) {
+                    const Words<2> values = look_up_nibbles(bits.at[r], NVFP4_LEVELS);
+                    out.codes[h][w][r] = own < 2 ? values.at[0] : values.at[1];
+                }
+            }
+            UNROLL for (int r = 0; r < R; r++) {
+                const u32 code = scales.at[r] >> (8 * h) & 255;
+                set_half(h, r, code == 127 ? 0.0f : 128.0f * float8_value(code & 127, 0), 0.0f);
+            }
+        }
+    }
+
+#define READ_GRID(FORMAT)                                                                    \
+    FN void read(Tag<FORMAT>, u32 run) {                                                     \
+        out = grid_run<FORMAT, R, W>(block, run, row, word, FORMAT##_GRID, FORMAT##_LEVELS); \
+    }
+    EACH_GRID(READ_GRID)
+#undef READ_GRID
 };
 
 // Words `word..word + W` of each half of run `index`, for rows `row..row + R` of `panel`.
-// `R` is 2 or 4 and divides `row`. `block_bytes` is the size of one row's block.
+// `R` is 2 or 4 and divides `row`. `block_bytes` is the size of one row's block. The format's
+// codes are integers.
 template <int R, int W>
 FN Run<R, W> decode(u32 format, u32 block_bytes, const DEVICE u8* panel, u32 index, u32 row,
                     u32 word) {
-    u32 run = index % LONG_RUNS;
+    if (is_grouped(format)) {
+        return decode_integers<R, W>(format, block_bytes, panel, index, row, word);
+    }
+    const u32 run = run_in_block(format, index);
     Decoder<R, W> d;
-    d.block = panel +
-              u64(has_long_blocks(format) ? index / LONG_RUNS : index) * (PANEL_ROWS * block_bytes);
+    d.block = find_block(format, block_bytes, panel, index);
     d.row = row;
     d.word = word;
 #define READ(FORMAT)                \
@@ -314,8 +282,16 @@ FN Run<R, W> decode(u32 format, u32 block_bytes, const DEVICE u8* panel, u32 ind
     default:              \
         d.read(Tag<FORMAT>(), run);
     // A format without a `read` does not compile.
-    switch (format) { EACH_QUANTISED(READ, READ_LAST) }
+    switch (format) { EACH_UNGROUPED(READ, READ_LAST) }
 #undef READ
 #undef READ_LAST
     return d.out;
+}
+
+// The same for any quantised format, for the kernels that multiply in floats.
+template <int R, int W>
+FN Run<R, W> decode_any(u32 format, u32 block_bytes, const DEVICE u8* panel, u32 index, u32 row,
+                        u32 word) {
+    if (is_float8(format)) return decode_float8<R, W>(format, block_bytes, panel, index, row, word);
+    return decode<R, W>(format, block_bytes, panel, index, row, word);
 }

@@ -30,12 +30,13 @@ FN void stage_floats(CONSTANT TileArgs& args, Thread t, Tile tile, const DEVICE 
         }
     } else {
         const DEVICE u8* panel = find_row(m, source.data, tile.expert, source.row);
-        const Run<2, 1> run = decode<2, 1>(m.format, m.block_bytes, panel, column / RUN_LEN,
-                                           source.row % PANEL_ROWS, quarter);
+        const Run<2, 1> run = decode_any<2, 1>(m.format, m.block_bytes, panel, column / RUN_LEN,
+                                               source.row % PANEL_ROWS, quarter);
         UNROLL for (int i = 0; i < 16; i++) {
             const int h = i / 8, byte = i / 2 % 4, r = i % 2;
             weights[(16 * h + 4 * quarter + byte) * WEIGHTS_STRIDE + r] =
-                fma32(run.scale[h][r], code_value(run.codes[h][0][r], byte), run.offset[h][r]);
+                fma32(run.scale[h][r], level_of(is_float8(m.format), run.codes[h][0][r], byte),
+                      run.offset[h][r]);
         }
     }
     const Floats<8> values = load_eight(xs, args.xs.rows.dtype, tile.pairs[index].start,

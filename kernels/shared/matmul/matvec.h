@@ -22,8 +22,13 @@ FN Floats<4> multiply_piece(CONSTANT DeviceMatrices& m, MatrixData data, u32 exp
         return rounded_piece(m, panel, row % PANEL_ROWS, (const Rounded*)rounded, piece);
     }
 #endif
-    return exact_piece(decode<4, 4>(m.format, m.block_bytes, panel, piece, row % PANEL_ROWS, 0), x,
-                       piece, m.k);
+    const u32 own = row % PANEL_ROWS;
+    if (is_float8(m.format)) {
+        return exact_piece<true>(decode_float8<4, 4>(m.format, m.block_bytes, panel, piece, own, 0),
+                                 x, piece, m.k);
+    }
+    return exact_piece<false>(decode<4, 4>(m.format, m.block_bytes, panel, piece, own, 0), x, piece,
+                              m.k);
 }
 
 // Leaves each warp's sums for the block's rows in shared memory, behind a barrier.

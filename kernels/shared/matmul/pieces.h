@@ -28,7 +28,7 @@ FN Floats<4> dense_piece(CONSTANT DeviceMatrices& m, MatrixData data, u32 expert
     return sums;
 }
 
-FN Floats<4> exact_piece(Run<4, 4> run, Vector x, u32 piece, u32 len) {
+template <bool IS_FLOAT8> FN Floats<4> exact_piece(Run<4, 4> run, Vector x, u32 piece, u32 len) {
     Floats<4> sums = {{0.0f, 0.0f, 0.0f, 0.0f}};
     UNROLL for (int eighth = 0; eighth < 4; eighth++) {
         const int h = eighth / 2;
@@ -39,7 +39,7 @@ FN Floats<4> exact_piece(Run<4, 4> run, Vector x, u32 piece, u32 len) {
         UNROLL for (int r = 0; r < 4; r++) {
             float sum = 0.0f;
             UNROLL for (int i = 0; i < 8; i++) {
-                sum = fma32(code_value(run.codes[h][2 * (eighth % 2) + i / 4][r], i % 4),
+                sum = fma32(level_of(IS_FLOAT8, run.codes[h][2 * (eighth % 2) + i / 4][r], i % 4),
                             values.at[i], sum);
             }
             sums.at[r] += run.scale[h][r] * sum + run.offset[h][r] * total;

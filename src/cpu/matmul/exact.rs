@@ -1,58 +1,110 @@
 //! Quantised weights times unrounded activations: a chunk of a panel is decoded to f32 in L1, a
 //! row to a lane, and multiplied by broadcast activations.
 
-use super::unpack::{CodeClass, PanelBlock, Unpack};
-use super::{Product, for_each_tile};
-use crate::cpu::simd::{Lanes, Simd};
-use crate::format::assert_quantised;
+use super::streams::{Chunk, Prefetcher, for_each_chunk};
+use super::unpack::{self, CodeClass, PanelBlock, Unpack};
+use super::{Product, float8, for_each_tile};
+use crate::cpu::simd::{LANES, Lanes, Simd};
+use crate::format::grouped::GroupLayout;
+use crate::format::{Format, RUN_LEN, assert_quantised};
 
-const CHUNK: usize = 256;
+/// Runs whose products are summed before they join the total.
+pub(super) const CHUNK_RUNS: usize = 8;
+const CHUNK: usize = CHUNK_RUNS * RUN_LEN;
 assert_quantised!(|format| CHUNK.is_multiple_of(format.block_len()), "a chunk is whole blocks");
+/// Columns from one of a tile's prefetches to the next.
+const STEP: usize = 8;
+
+/// Tokens in a tile: besides their sums, it needs registers for weights and an activation.
+const fn tile_tokens<S: Simd>() -> usize {
+    let fit = (S::REGISTERS - 4) / (LANES / S::PART_LANES);
+    if fit < 8 { fit } else { 8 }
+}
 
 /// # Safety
-/// `product`'s panels of `U` are readable, and its `xs` are rows of `Inputs` in `InputEncoding::F32`.
-#[inline(never)]
-pub(super) unsafe fn multiply<S: Simd, U: Unpack>(s: S, product: Product, out: &mut [Lanes]) {
+/// `product`'s panels of `format` are readable, and its `xs` are rows of `Inputs` in
+/// `InputEncoding::F32`.
+pub(super) unsafe fn multiply<S: Simd>(s: S, format: Format, product: Product, out: &mut [Lanes]) {
     out.fill(Lanes::ZERO);
-    let (panels, xs) = (product.panels(), product.xs);
-    let mut decoded = [Lanes::ZERO; CHUNK];
-    for panel in 0..panels {
-        for first in (0..product.k).step_by(CHUNK) {
-            let decoded = &mut decoded[..CHUNK.min(product.k - first)];
-            let start = panel * product.stride + first / U::FORMAT.block_len() * U::BYTES;
-            // SAFETY: the caller's promise; the chunk is whole blocks of the panel.
-            unsafe {
-                decode::<S, U>(s, product.weights.add(start), decoded);
-                for_each_tile!(xs.len(), S::PANEL_TOKENS, |T, token| {
-                    tile::<S, T>(
-                        s,
-                        decoded,
-                        (&xs[token..], first),
-                        &mut out[token * panels + panel..],
-                        panels,
-                    );
-                });
+    let layout = || GroupLayout::of(format);
+    // SAFETY: the caller's promise.
+    unsafe {
+        match product.xs.len() {
+            _ if !format.is_float8() => staged(s, format, product, out),
+            1 => float8::direct::<S, 1>(s, layout(), product, out),
+            2 => float8::direct::<S, 2>(s, layout(), product, out),
+            3 => float8::direct::<S, 3>(s, layout(), product, out),
+            4 if const { float8::direct_tokens::<S>() >= 4 } => {
+                float8::direct::<S, 4>(s, layout(), product, out)
             }
+            _ => staged(s, format, product, out),
         }
     }
 }
 
 /// # Safety
-/// `decoded.len()` weights from `start` on are whole blocks of `U` within a panel.
-pub(super) unsafe fn decode<S: Simd, U: Unpack>(s: S, start: *const u8, decoded: &mut [Lanes]) {
+/// As [`multiply`].
+#[inline(never)]
+unsafe fn staged<S: Simd>(s: S, format: Format, product: Product, out: &mut [Lanes]) {
+    let (stride, xs) = (product.panels(), product.xs);
+    let run_bytes = LANES * format.row_bytes(CHUNK) / CHUNK_RUNS;
+    let pace = Prefetcher::pace(run_bytes, RUN_LEN / STEP * xs.len().div_ceil(tile_tokens::<S>()));
+    let mut decoded = [Lanes::ZERO; CHUNK];
+    for_each_chunk(product, run_bytes, CHUNK_RUNS, |chunk| {
+        let Chunk { panels: [panel], first, runs, starts: [start], mut ahead } = chunk;
+        let decoded = &mut decoded[..runs * RUN_LEN];
+        // SAFETY: the caller's promise; the chunk is whole blocks of the panel.
+        unsafe {
+            decode(s, format, start, decoded);
+            for_each_tile!(xs.len(), tile_tokens::<S>(), |T, token| {
+                let out = (&mut out[token * stride + panel..], stride);
+                tile::<S, T>(s, decoded, (&xs[token..], first * RUN_LEN), out, (ahead, pace));
+                ahead.skip(decoded.len() / STEP * pace);
+            });
+        }
+    });
+}
+
+/// # Safety
+/// `decoded.len()` weights from `start` on are whole blocks of `format` within a panel.
+pub(super) unsafe fn decode<S: Simd>(
+    s: S,
+    format: Format,
+    start: *const u8,
+    decoded: &mut [Lanes],
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if format.is_float8() {
+            return float8::decode(s, GroupLayout::of(format), start, decoded);
+        }
+        unpack::with_format!(format, unpack => decode_codes(s, unpack, start, decoded))
+    }
+}
+
+/// # Safety
+/// As [`decode`].
+unsafe fn decode_codes<S: Simd, U: Unpack>(
+    s: S,
+    unpack: U,
+    start: *const u8,
+    decoded: &mut [Lanes],
+) {
     s.run(
         #[inline(always)]
         move || {
-            for (index, weights) in decoded.chunks_exact_mut(U::FORMAT.block_len()).enumerate() {
+            for (index, weights) in decoded.chunks_exact_mut(unpack.runs() * RUN_LEN).enumerate() {
                 // SAFETY: the caller's promise.
-                let block = unsafe { PanelBlock::new(s, start.add(index * U::BYTES)) };
-                let header = U::header(block);
+                let block = unsafe { PanelBlock::new(s, start.add(index * unpack.bytes())) };
+                let (header, mut kept) = (unpack.header(block), [s.splat_int(0); 2]);
+                let groups = RUN_LEN / U::CodeClass::GROUP;
                 for (group, weights) in weights.chunks_exact_mut(U::CodeClass::GROUP).enumerate() {
-                    let (scale, offset) = U::scale(s, &header, group);
+                    let (scale, offset) =
+                        unpack.scale(block, &header, group / groups, group % groups);
                     for (word, weights) in
                         (group * U::CodeClass::GROUP / 4..).zip(weights.as_chunks_mut::<4>().0)
                     {
-                        let codes = U::codes(block, word / 8, word % 8);
+                        let codes = unpack.codes(block, word / 8, word % 8, &mut kept);
                         for (byte, lanes) in weights.iter_mut().enumerate() {
                             let code = s.to_float(s.and(s.shr(codes, 8 * byte), s.splat_int(255)));
                             s.store(lanes, s.mul_add(code, scale, offset));
@@ -64,7 +116,8 @@ pub(super) unsafe fn decode<S: Simd, U: Unpack>(s: S, start: *const u8, decoded:
     );
 }
 
-/// Adds the products with the first `T` of `xs` to every `stride`-th vector of `out`.
+/// Adds the products with the first `T` of `xs` to every `stride`-th vector of `out`. For each
+/// [`STEP`] columns it prefetches `pace` more bytes.
 ///
 /// # Safety
 /// Each of `xs` has `decoded.len()` f32 from entry `first` on.
@@ -72,19 +125,22 @@ unsafe fn tile<S: Simd, const T: usize>(
     s: S,
     decoded: &[Lanes],
     (xs, first): (&[*const u8], usize),
-    out: &mut [Lanes],
-    stride: usize,
+    (out, stride): (&mut [Lanes], usize),
+    (ahead, pace): (Prefetcher, usize),
 ) {
     let xs: [_; T] = std::array::from_fn(|t| xs[t].cast::<f32>().wrapping_add(first));
     s.run(
         #[inline(always)]
         move || {
-            let mut sums = [s.splat(0.0); T];
-            for (index, weights) in decoded.iter().enumerate() {
-                for t in 0..T {
-                    // SAFETY: the caller's promise.
-                    let x = unsafe { xs[t].add(index).read() };
-                    sums[t] = s.mul_add(s.load(weights), s.splat(x), sums[t]);
+            let (mut sums, mut ahead, xs) = ([s.splat(0.0); T], ahead, xs);
+            for (step, weights) in decoded.as_chunks::<STEP>().0.iter().enumerate() {
+                ahead.step(s, pace);
+                for (index, weights) in weights.iter().enumerate() {
+                    for t in 0..T {
+                        // SAFETY: the caller's promise.
+                        let x = unsafe { xs[t].add(step * STEP + index).read() };
+                        sums[t] = s.mul_add(s.load(weights), s.splat(x), sums[t]);
+                    }
                 }
             }
             for t in 0..T {

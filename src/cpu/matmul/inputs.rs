@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::AcqRel};
 use candle_core::Result;
 
 use super::int8::Int8Row;
-use super::unpack::{self, CodeClass, Unpack};
+use super::unpack::max_code;
 use crate::cpu::buffer::Strided;
 use crate::cpu::simd::{CACHE_LINE, Kernel, LANES, Lanes, Simd};
 use crate::cpu::{math, pool};
@@ -45,10 +45,9 @@ impl InputEncoding {
             _ if weights.exact || weights.step != 1 => Self::F32,
             Format::BF16 if s.has_bf16_pairs() => Self::Bf16,
             Format::F32 | Format::F16 | Format::BF16 => Self::F32,
-            format => match unpack::with_format!(format, U => <U as Unpack>::CodeClass::MAX_CODE) {
-                max if max > s.with_best_dot(FreeCode) => Self::Int8Pairs,
-                _ => Self::Int8,
-            },
+            format if format.is_float8() => Self::F32,
+            format if max_code(format) > s.with_best_dot(FreeCode) => Self::Int8Pairs,
+            _ => Self::Int8,
         }
     }
 

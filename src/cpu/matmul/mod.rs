@@ -5,6 +5,7 @@
 
 mod dense;
 mod exact;
+mod float8;
 pub(super) mod inputs;
 mod int8;
 mod quantized;
@@ -204,11 +205,9 @@ impl Slice<'_> {
                     dense::multiply::<S, dense::Bf16>(s, product, out)
                 }
                 (Format::BF16, _) => dense::multiply::<S, dense::Bf16Pairs>(s, product, out),
-                (format, InputEncoding::F32) => {
-                    unpack::with_format!(format, U => exact::multiply::<S, U>(s, product, out))
-                }
+                (format, InputEncoding::F32) => exact::multiply(s, format, product, out),
                 (format, _) => {
-                    unpack::with_format!(format, U => quantized::multiply::<S, U>(s, product, out))
+                    unpack::with_format!(format, unpack => quantized::multiply(s, unpack, product, out))
                 }
             }
         }
@@ -236,7 +235,7 @@ impl Slice<'_> {
         }
         let start = self.address().wrapping_add(PANEL_ROWS * format.row_bytes(first));
         // SAFETY: the caller's promise.
-        unsafe { unpack::with_format!(format, U => exact::decode::<S, U>(s, start, columns)) }
+        unsafe { exact::decode(s, format, start, columns) }
     }
 
     #[inline(always)]

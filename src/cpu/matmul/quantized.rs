@@ -4,7 +4,6 @@
 //! unpacked in registers as they stream in. With more, a chunk is unpacked into L1 once, with its
 //! integers and scales unchanged, so both ways give the same bits.
 
-use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
 use super::int8::Int8Row;
@@ -72,35 +71,50 @@ impl<S: Simd> Run<S> for Written<'_, S> {
 
 /// # Safety
 /// `product`'s panels of `U` are readable, and its `xs` are whole rows of `Inputs` in their `InputEncoding`.
-pub(super) unsafe fn multiply<S: Simd, U: Unpack>(s: S, product: Product, out: &mut [Lanes]) {
-    struct Multiply<'a, U>(Product<'a>, &'a mut [Lanes], PhantomData<U>);
+pub(super) unsafe fn multiply<S: Simd, U: Unpack>(
+    s: S,
+    unpack: U,
+    product: Product,
+    out: &mut [Lanes],
+) {
+    struct Multiply<'a, U>(Product<'a>, &'a mut [Lanes], U);
 
     impl<U: Unpack> Kernel for Multiply<'_, U> {
         type Output = ();
 
         fn run<S: Simd>(self, s: S) {
-            let Self(product, out, _) = self;
+            let Self(product, out, unpack) = self;
             out.fill(Lanes::ZERO);
             // SAFETY: the promise of `multiply`'s caller.
             unsafe {
                 match product.xs.len() {
-                    1 => direct::<S, U, 1>(s, product, out),
-                    2 if const { S::DIRECT_TOKENS >= 2 } => direct::<S, U, 2>(s, product, out),
-                    3 if const { S::DIRECT_TOKENS >= 3 } => direct::<S, U, 3>(s, product, out),
-                    4 if const { S::DIRECT_TOKENS >= 4 } => direct::<S, U, 4>(s, product, out),
-                    _ if const { S::TILE.panels == 2 } => staged::<S, U, 2>(s, product, out),
-                    _ if const { S::TILE.panels == 1 } => staged::<S, U, 1>(s, product, out),
+                    1 => direct::<S, U, 1>(s, unpack, product, out),
+                    2 if const { S::DIRECT_TOKENS >= 2 } => {
+                        direct::<S, U, 2>(s, unpack, product, out)
+                    }
+                    3 if const { S::DIRECT_TOKENS >= 3 } => {
+                        direct::<S, U, 3>(s, unpack, product, out)
+                    }
+                    4 if const { S::DIRECT_TOKENS >= 4 } => {
+                        direct::<S, U, 4>(s, unpack, product, out)
+                    }
+                    _ if const { S::TILE.panels == 2 } => {
+                        staged::<S, U, 2>(s, unpack, product, out)
+                    }
+                    _ if const { S::TILE.panels == 1 } => {
+                        staged::<S, U, 1>(s, unpack, product, out)
+                    }
                     _ => unreachable!("a tile has one or two panels"),
                 }
                 for (&x, out) in product.xs.iter().zip(out.chunks_mut(product.panels())) {
                     for (run, block) in Int8Row::new(x, product.k).residuals() {
-                        add_run::<S, U>(s, product, run, (&raw const block).cast(), out);
+                        add_run(s, unpack, product, run, (&raw const block).cast(), out);
                     }
                 }
             }
         }
     }
-    s.with_best_dot(Multiply::<U>(product, out, PhantomData));
+    s.with_best_dot(Multiply(product, out, unpack));
 }
 
 /// Adds each panel's run number `run` times `x` to `out`.
@@ -109,12 +123,13 @@ pub(super) unsafe fn multiply<S: Simd, U: Unpack>(s: S, product: Product, out: &
 /// As [`multiply`]; the panels have that run, and `x` is a block in their `InputEncoding`.
 unsafe fn add_run<S: Simd, U: Unpack>(
     s: S,
+    unpack: U,
     product: Product,
     run: usize,
     x: *const u8,
     out: &mut [Lanes],
 ) {
-    let start = product.weights.wrapping_add(run / U::RUNS * U::BYTES);
+    let start = product.weights.wrapping_add(run / unpack.runs() * unpack.bytes());
     s.run(
         #[inline(always)]
         move || {
@@ -123,8 +138,8 @@ unsafe fn add_run<S: Simd, U: Unpack>(
                 // SAFETY: the caller's promise.
                 unsafe {
                     let block = PanelBlock::new(s, start.add(panel * product.stride));
-                    let header = U::header(block);
-                    let run = Packed::<S, U>::new(s, block, &header, run % U::RUNS);
+                    let header = unpack.header(block);
+                    let run = Packed::new(s, unpack, block, &header, run % unpack.runs());
                     accumulate::<S, U::CodeClass, 1, 1>(s, &[run], ([x], 0), &mut sums);
                 }
                 s.store(out, sums[0][0]);
@@ -135,18 +150,23 @@ unsafe fn add_run<S: Simd, U: Unpack>(
 
 /// # Safety
 /// As [`multiply`], with `T` tokens.
-unsafe fn direct<S: Simd, U: Unpack, const T: usize>(s: S, product: Product, out: &mut [Lanes]) {
+unsafe fn direct<S: Simd, U: Unpack, const T: usize>(
+    s: S,
+    unpack: U,
+    product: Product,
+    out: &mut [Lanes],
+) {
     let (xs, panels): ([_; T], _) = (std::array::from_fn(|t| product.xs[t]), product.panels());
     s.run(
         #[inline(always)]
         move || {
             for_each_chunk(
                 product,
-                U::RUN_BYTES,
+                unpack.run_bytes(),
                 DIRECT_RUNS,
                 #[inline(always)]
                 // SAFETY: the caller's promise; the chunk is whole blocks of the panel.
-                |chunk| unsafe { add_chunk::<S, U, T>(s, chunk, xs, out, panels) },
+                |chunk| unsafe { add_chunk(s, unpack, chunk, xs, out, panels) },
             );
         },
     );
@@ -189,6 +209,7 @@ fn store_sums<S: Simd, const P: usize, const T: usize>(
 #[inline(always)]
 unsafe fn add_chunk<S: Simd, U: Unpack, const T: usize>(
     s: S,
+    unpack: U,
     Chunk { panels, first, runs, starts: [start], mut ahead }: Chunk<1>,
     xs: [*const u8; T],
     out: &mut [Lanes],
@@ -197,15 +218,16 @@ unsafe fn add_chunk<S: Simd, U: Unpack, const T: usize>(
     let mut sums = load_sums(s, out, (panels, stride));
     // SAFETY: the caller's promise.
     unsafe {
-        for_each_run::<S, U>(
+        for_each_run(
             s,
+            unpack,
             start,
             runs,
             #[inline(always)]
             |index, run| {
                 let run = &[Prefetching(run, ahead)];
                 accumulate::<S, U::CodeClass, 1, T>(s, run, (xs, first + index), &mut sums);
-                ahead.skip(U::RUN_BYTES);
+                ahead.skip(unpack.run_bytes());
             },
         );
     }
@@ -215,20 +237,25 @@ unsafe fn add_chunk<S: Simd, U: Unpack, const T: usize>(
 /// # Safety
 /// As [`multiply`].
 #[inline(never)]
-unsafe fn staged<S: Simd, U: Unpack, const P: usize>(s: S, product: Product, out: &mut [Lanes]) {
-    const { assert!((STAGED_RUNS / P).is_multiple_of(U::RUNS)) };
+unsafe fn staged<S: Simd, U: Unpack, const P: usize>(
+    s: S,
+    unpack: U,
+    product: Product,
+    out: &mut [Lanes],
+) {
+    const { assert!((STAGED_RUNS / P).is_multiple_of(DIRECT_RUNS), "a chunk is whole blocks") };
     let (stride, xs) = (product.panels(), product.xs);
     let mut staged = [const { Staged::<S>::UNWRITTEN }; STAGED_RUNS];
     let (staged, _) = staged.as_chunks_mut::<P>();
     // The staging and the tiles share the prefetching.
-    let pace = Prefetcher::pace(P * U::RUN_BYTES, P + xs.len().div_ceil(S::TILE.tokens));
-    for_each_chunk(product, U::RUN_BYTES, STAGED_RUNS / P, |chunk: Chunk<P>| {
+    let pace = Prefetcher::pace(P * unpack.run_bytes(), P + xs.len().div_ceil(S::TILE.tokens));
+    for_each_chunk(product, unpack.run_bytes(), STAGED_RUNS / P, |chunk: Chunk<P>| {
         let Chunk { panels, first, runs, starts, mut ahead } = chunk;
         let staged = &mut staged[..runs];
         // SAFETY: the chunk is whole blocks of its panels, and the tiles read what was staged.
         unsafe {
             for (panel, start) in starts.into_iter().enumerate() {
-                stage::<S, U, P>(s, start, (staged, panel), (ahead, pace));
+                stage(s, unpack, start, (staged, panel), (ahead, pace));
                 ahead.skip(runs * pace);
             }
             for_each_tile!(xs.len(), S::TILE.tokens, |T, token| {
@@ -246,6 +273,7 @@ unsafe fn staged<S: Simd, U: Unpack, const P: usize>(s: S, product: Product, out
 /// `staged.len()` runs from `start` on are whole blocks of `U` within a panel.
 unsafe fn stage<S: Simd, U: Unpack, const P: usize>(
     s: S,
+    unpack: U,
     start: *const u8,
     (staged, panel): (&mut [[Staged<S>; P]], usize),
     (ahead, pace): (Prefetcher, usize),
@@ -255,8 +283,9 @@ unsafe fn stage<S: Simd, U: Unpack, const P: usize>(
         #[inline(always)]
         move || unsafe {
             let mut ahead = ahead;
-            for_each_run::<S, U>(
+            for_each_run(
                 s,
+                unpack,
                 start,
                 staged.len(),
                 #[inline(always)]

@@ -1,21 +1,17 @@
 //! A run of 32 quantised weights times a block of 8-bit activations: exact integer dot products,
 //! scaled into one f32 sum. Every quantised kernel is made of this step, so all give the same bits.
 
-use std::marker::PhantomData;
+use std::cell::Cell;
 
 use super::int8::Int8Block;
-use super::unpack::{CodeClass, Header, PanelBlock, Unpack};
+use super::unpack::{CodeClass, Header, Kept, PanelBlock, Unpack};
 use crate::cpu::simd::{Dot, Simd, unroll};
 use crate::format::{RUN_LEN, assert_quantised};
 
 const _: () = assert!(RUN_LEN == 32, "a run is eight words of codes, and one `Int8Block`");
 assert_quantised!(
-    |format| matches!(format.group_len(), 16 | 32),
+    |format| format.group_len() == 16 || format.group_len().is_multiple_of(RUN_LEN),
     "`accumulate` takes a run as one group or two",
-);
-assert_quantised!(
-    |format| format.block_len() == RUN_LEN || format.block_len().is_multiple_of(4 * RUN_LEN),
-    "`for_each_run` takes a block's runs singly or in fours",
 );
 
 const fn is_signed<S: Simd, C: CodeClass>() -> bool {
@@ -24,6 +20,7 @@ const fn is_signed<S: Simd, C: CodeClass>() -> bool {
 
 /// A run of 32 weights of 16 rows, in the encoding that the tier multiplies.
 pub(super) trait Run<S: Simd> {
+    /// Words are asked for in order.
     fn codes(&self, word: usize) -> S::I;
     fn scale(&self, group: usize) -> (S::F, S::F);
 }
@@ -34,22 +31,31 @@ pub(super) struct Packed<'a, S: Simd, U> {
     block: PanelBlock<S>,
     header: &'a Header<S>,
     run: usize,
-    format: PhantomData<U>,
+    unpack: U,
+    kept: Cell<Kept<S>>,
 }
 
 impl<'a, S: Simd, U: Unpack> Packed<'a, S, U> {
     /// # Safety
-    /// `block` is one of `U`, and `run` is below `U::RUNS`.
+    /// `block` is one of `U`, and `run` is below `unpack.runs()`.
     #[inline(always)]
-    pub unsafe fn new(s: S, block: PanelBlock<S>, header: &'a Header<S>, run: usize) -> Self {
-        Self { s, block, header, run, format: PhantomData }
+    pub unsafe fn new(
+        s: S,
+        unpack: U,
+        block: PanelBlock<S>,
+        header: &'a Header<S>,
+        run: usize,
+    ) -> Self {
+        Self { s, block, header, run, unpack, kept: Cell::new([s.splat_int(0); 2]) }
     }
 }
 
 impl<S: Simd, U: Unpack> Run<S> for Packed<'_, S, U> {
     #[inline(always)]
     fn codes(&self, word: usize) -> S::I {
-        let (s, codes) = (self.s, U::codes(self.block, self.run, word));
+        let (s, mut kept) = (self.s, self.kept.get());
+        let codes = self.unpack.codes(self.block, self.run, word, &mut kept);
+        self.kept.set(kept);
         if const { is_signed::<S, U::CodeClass>() } {
             s.xor(codes, s.splat_int(0x8080_8080_u32 as i32))
         } else {
@@ -60,8 +66,7 @@ impl<S: Simd, U: Unpack> Run<S> for Packed<'_, S, U> {
     #[inline(always)]
     fn scale(&self, group: usize) -> (S::F, S::F) {
         let s = self.s;
-        let (scale, offset) =
-            U::scale(s, self.header, self.run * (32 / U::CodeClass::GROUP) + group);
+        let (scale, offset) = self.unpack.scale(self.block, self.header, self.run, group);
         if const { is_signed::<S, U::CodeClass>() } {
             return (scale, s.mul_add(scale, s.splat(128.0), offset));
         }
@@ -115,24 +120,29 @@ pub(super) unsafe fn accumulate<S: Simd, C: CodeClass, const P: usize, const T: 
 #[inline(always)]
 pub(super) unsafe fn for_each_run<S: Simd, U: Unpack>(
     s: S,
+    unpack: U,
     start: *const u8,
     runs: usize,
     mut body: impl FnMut(usize, &Packed<S, U>),
 ) {
-    for index in 0..runs / U::RUNS {
+    for index in 0..runs >> unpack.runs().trailing_zeros() {
         // SAFETY: the caller's promise.
-        let block = unsafe { PanelBlock::new(s, start.add(index * U::BYTES)) };
-        let header = &U::header(block);
-        if const { U::RUNS == 1 } {
-            body(index, &Packed { s, block, header, run: 0, format: PhantomData });
-        } else {
+        let block = unsafe { PanelBlock::new(s, start.add(index * unpack.bytes())) };
+        let (header, first) = (&unpack.header(block), index * unpack.runs());
+        if const { U::UNROLLS } {
             // Up to four runs share bytes, and unrolling them fixes their shifts. Each reads those bytes
             // afresh: with the address in view, the compiler would keep them by spilling them.
-            for quad in 0..U::RUNS / 4 {
+            for quad in 0..unpack.runs() / 4 {
                 unroll!(run in [4 * quad, 4 * quad + 1, 4 * quad + 2, 4 * quad + 3] {
                     let block = std::hint::black_box(block);
-                    body(index * U::RUNS + run, &Packed { s, block, header, run, format: PhantomData });
+                    // SAFETY: the block has this run.
+                    body(first + run, &unsafe { Packed::new(s, unpack, block, header, run) });
                 });
+            }
+        } else {
+            for run in 0..unpack.runs() {
+                // SAFETY: the block has this run.
+                body(first + run, &unsafe { Packed::new(s, unpack, block, header, run) });
             }
         }
     }

@@ -23,10 +23,9 @@ use crate::weights::ExpertWeights;
 
 /// The GGUF types that are no [`Format`], so that errors can name them.
 #[rustfmt::skip]
-const OTHER_TYPES: [(u32, &str); 17] = [
-    (9, "Q8_1"), (15, "Q8_K"), (16, "IQ2_XXS"), (17, "IQ2_XS"), (18, "IQ3_XXS"), (19, "IQ1_S"),
-    (21, "IQ3_S"), (22, "IQ2_S"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"),
-    (29, "IQ1_M"), (34, "TQ1_0"), (35, "TQ2_0"), (40, "NVFP4"),
+const OTHER_TYPES: [(u32, &str); 11] = [
+    (9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"),
+    (34, "TQ1_0"), (35, "TQ2_0"), (41, "Q1_0"), (42, "Q2_0"),
 ];
 
 /// A GGUF model, whole or split. Clones share its open files.

@@ -3,7 +3,7 @@ use candle_core::DType::{F32, I32, I64, U32};
 use candle_core::Tensor;
 use candle_moe_ops::{Format, Routing};
 use support::compare::{self, nmse, same_bits, values};
-use support::formats::{FORMATS, block_len};
+use support::formats::{self, FORMATS, block_len};
 
 use super::{Case, for_seeds};
 use crate::backend::Backend;
@@ -16,7 +16,8 @@ const SOME: [Format; 3] = [Format::F32, Format::BF16, Format::Q4_1];
 
 pub fn cases() -> Vec<Vec<Case>> {
     vec![
-        cases![Nothing, FORMATS; gated, exact_activations, mixed_formats],
+        cases![Nothing, formats::unpackers(); gated],
+        cases![Nothing, FORMATS; exact_activations, mixed_formats],
         cases![Nothing, SOME;
             every_activation, ungated, fused_gate_and_up, scales_and_biases, shards_sum_to_the_whole,
             invalid_ids_add_nothing, every_type_and_layout, empty_inputs, large_intermediates,

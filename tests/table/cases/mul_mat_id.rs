@@ -5,7 +5,7 @@ use candle_core::DType::{self, BF16, F32, I32, I64, U32};
 use candle_core::{Device, Tensor};
 use candle_moe_ops::{ExpertWeights, Format, mul_mat_id};
 use support::compare::{self, exactly, nmse, same_bits, values};
-use support::formats::{FORMATS, block_len, random_blocks, stored_bytes, tame_scales};
+use support::formats::{self, FORMATS, block_len, random_blocks, stored_bytes, tame_scales};
 use support::reference::Matrices;
 
 use super::{Case, for_seeds, huge};
@@ -24,8 +24,10 @@ const BATCHES: [usize; 2] = [3, 40];
 
 pub fn cases() -> Vec<Vec<Case>> {
     vec![
-        cases![Nothing, FORMATS;
-            random_bits, gaussians, extreme_codes, odd_n, long_k, exact_activations,
+        cases![Nothing, formats::all(); random_bits],
+        cases![Nothing, formats::unpackers(); extreme_codes, odd_n, long_k],
+        cases![Nothing, FORMATS.into_iter().chain([Format::F8G128]);
+            gaussians, exact_activations,
             scale_and_bias, huge_and_tiny_activations, non_finite_activations_stay_in_their_rows,
             random_shapes_and_layouts,
         ],
@@ -38,7 +40,7 @@ pub fn cases() -> Vec<Vec<Case>> {
         cases![Nothing; k_of_three_blocks, weights_beyond_f16, many_experts_and_slots],
         cases![Speed, SOME; many_tokens],
         cases![Speed; offsets_past_2_gib],
-        cases![BatchInvariance, FORMATS; prefill_equals_decode],
+        cases![BatchInvariance, formats::unpackers(); prefill_equals_decode],
         cases![BatchInvariance, DENSE; transposed_prefill_equals_decode],
     ]
 }

@@ -9,7 +9,7 @@ use candle_moe_ops::{
 };
 use candle_nn::{Linear, VarBuilder};
 use support::compare::{nmse, values};
-use support::formats::{FORMATS, block_len};
+use support::formats::{self, block_len};
 use support::reference;
 
 use super::Case;
@@ -24,7 +24,7 @@ const KINDS: [Format; 5] = [Format::F32, Format::F16, Format::BF16, Format::Q4_1
 
 pub fn cases() -> Vec<Vec<Case>> {
     vec![
-        cases![Nothing, FORMATS; stages_wrap_around],
+        cases![Nothing, formats::unpackers(); stages_wrap_around],
         cases![Nothing, KINDS; full_and_partial_tiles, fused_tiles, inputs_in_every_layout],
         cases![Speed, KINDS; more_tiles_than_multiprocessors],
         cases![Nothing, HALVES; activations_of_every_size, non_finite_rows],
@@ -41,7 +41,8 @@ fn stages_wrap_around(backend: &Backend, format: Format) -> Result<()> {
     let k = match block_len(format) {
         1 => 328,
         32 => 608,
-        _ => 768,
+        256 => 768,
+        _ => 640,
     };
     let mut random = Random::new(1);
     let weights = random.weights(format, (1, 131, k))?;

@@ -80,7 +80,8 @@ impl MatvecKind {
 fn can_round(m: &Matrices, target: &Target) -> bool {
     let fits =
         m.k <= MAX_ROUNDED && SUMS_BYTES + rounded_bytes(m) <= target.max_shared_bytes as usize;
-    !m.format.is_dense() && target.dialect == Dialect::Cuda && !m.exact && fits
+    let has_integers = !m.format.is_dense() && !m.format.is_float8();
+    has_integers && target.dialect == Dialect::Cuda && !m.exact && fits
 }
 
 /// The size of one rounded row of input to `m`.

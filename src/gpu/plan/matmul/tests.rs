@@ -97,6 +97,7 @@ fn one_token_takes_two_launches_that_fill_an_h100() {
             let plan = plan_layer(spec, &Target::H100);
             let expected = match format.dtype() {
                 Some(_) => ["matvec_dense", "matvec_sum_dense"],
+                None if format.is_float8() => ["matvec_floats", "matvec_sum_floats"],
                 None => ["matvec_int16", "matvec_sum_int16"],
             };
             assert_eq!(names(&plan), expected);
@@ -194,7 +195,15 @@ fn hopper_keeps_one_block_on_each_multiprocessor() {
         let plan = plan_layer(layer(format, 512), &Target::H100);
         let expected = match format {
             Format::F16 => "group_pairs prepare_half tile_wgmma prepare_half tile_wgmma sum_slots",
-            _ => "group_pairs tile_wgmma tile_wgmma sum_slots",
+            _ if format.has_encoder() || format == Format::F8G128 => {
+                "group_pairs tile_wgmma tile_wgmma sum_slots"
+            }
+            _ if format.is_float8() => "group_pairs tile_plain tile_plain sum_slots",
+            // Two stages of 32 pairs and the largest blocks would not fit.
+            _ if format == Format::Int8G32F32Bias => {
+                "group_pairs prepare_int8 tile_int8_16 prepare_int8 tile_int8_16 sum_slots"
+            }
+            _ => "group_pairs prepare_int8 tile_int8_32 prepare_int8 tile_int8_32 sum_slots",
         };
         assert_eq!(names(&plan).join(" "), expected);
         for launch in plan.launches.iter().filter(|launch| launch.kernel.name == "tile_wgmma") {

@@ -6,7 +6,7 @@ use super::operands::{PAIR_BYTES, TileArgs, is_aligned};
 use super::wgmma;
 use crate::format::{Format, assert_quantised};
 use crate::gpu::plan::{Args, Kernel, Launch, Target};
-use crate::gpu::sources::{Dialect, MMA, SIMDGROUP, TILES};
+use crate::gpu::sources::{Dialect, MMA, SIMDGROUP, TILES, has_wgmma_unit};
 use crate::spec::{Matrices, MulMatIdSpec};
 
 /// The columns that the int8 kernels stage at once, and the bytes of as many prepared activations.
@@ -52,8 +52,9 @@ impl Tiles {
             _ if target.dialect == Dialect::Metal => Self::Simdgroup,
             _ if target.compute_capability < 80 || m.exact || m.k == 0 => Self::Plain,
             Some(dtype) if dtype == DType::F32 || !is_aligned(m) => Self::Plain,
-            _ if target.hopper => Self::Wgmma(m.format),
+            _ if target.hopper && has_wgmma_unit(m.format) => Self::Wgmma(m.format),
             Some(dtype) => Self::Half(dtype),
+            None if m.format.is_float8() => Self::Plain,
             None => Self::Int8(m.format),
         }
     }

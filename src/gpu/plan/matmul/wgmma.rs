@@ -4,7 +4,7 @@ use super::operands::{PAIR_BYTES, TileArgs};
 use crate::format::{Format, assert_quantised};
 use crate::gpu::plan::args::device_struct;
 use crate::gpu::plan::{Args, Kernel, Launch, Target, WARP};
-use crate::gpu::sources::WGMMA;
+use crate::gpu::sources::{WGMMA, has_wgmma_unit};
 
 /// The most pairs, and the rows of weights, in a job.
 pub(super) const HEIGHT: usize = 144;
@@ -23,8 +23,9 @@ const fn weight_stage_bytes(format: Format) -> usize {
 }
 
 assert_quantised!(
-    |format| FIXED_BYTES + FEWEST_INPUT_STAGES * INPUT_STAGE_BYTES + 2 * weight_stage_bytes(format)
-        <= Target::H100.max_shared_bytes as usize,
+    |format| !has_wgmma_unit(format)
+        || FIXED_BYTES + FEWEST_INPUT_STAGES * INPUT_STAGE_BYTES + 2 * weight_stage_bytes(format)
+            <= Target::H100.max_shared_bytes as usize,
     "two stages of weights fit shared memory",
 );
 

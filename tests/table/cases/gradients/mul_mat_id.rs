@@ -3,7 +3,7 @@ use candle_core::DType::{self, BF16, F32, I32, I64, U32};
 use candle_core::Tensor;
 use candle_moe_ops::{Format, mul_mat_id};
 use support::compare::{exactly, nmse, same_bits, values};
-use support::formats::{FORMATS, block_len, random_blocks};
+use support::formats::{self, FORMATS, block_len, random_blocks};
 
 use super::Case;
 use super::checks::{all_zero, bound, check, compare, gradients};
@@ -13,9 +13,13 @@ use crate::cases::for_seeds;
 use crate::cases::mul_mat_id::from_blocks;
 use crate::inputs::{ACTIVATION_TYPES, ID_TYPES, NAN, Random, VIEWS, View, leave_garbage, tensor};
 
+/// One of each kind of format that has no encoder.
+const LOADED: [Format; 4] = [Format::IQ2XS, Format::NVFP4, Format::F8G128, Format::Int4G128F32Zero];
+
 pub fn cases() -> Vec<Vec<Case>> {
     vec![
-        cases![Nothing, FORMATS; product_through_frozen_weights, product_with_an_adapter],
+        cases![Nothing, formats::unpackers(); product_through_frozen_weights],
+        cases![Nothing, FORMATS.into_iter().chain(LOADED); product_with_an_adapter],
         cases![Nothing;
             product_with_everything_trained, product_at_the_edges_of_tiles, product_in_random_shapes_and_layouts,
             product_gives_an_idle_expert_zeros, product_adds_repeated_ids, product_ignores_invalid_ids,
