@@ -22,7 +22,8 @@ impl SimpleBackend for Backend {
         within("Checkpoint::var_builder", self.0.read_scaled(name, dtype, device))
     }
 
+    /// A reader that found a matrix's scales would apply them a second time.
     fn contains_tensor(&self, name: &str) -> bool {
-        self.0.contains(name)
+        self.0.contains(name) && !self.0.is_part(name)
     }
 }

@@ -16,7 +16,7 @@ use super::describe::{GgufLayer, describe, find_blocks};
 use super::family::{Family, Stacking};
 use super::gguf::Gguf;
 use super::json::Keys;
-use super::matrices::{Precision, read_floats, read_whole};
+use super::matrices::{Precision, read_floats, read_unpacked, read_whole};
 use super::packing::{self, Encoding};
 use super::reader::read_layer;
 use super::source::{Role, Source, StoredType, TensorFiles, safetensors};
@@ -78,8 +78,8 @@ pub struct CheckpointOptions {
 }
 
 impl CheckpointOptions {
-    /// Converts float weights to F32, F16 or BF16. By default they keep their stored type, and FP8
-    /// becomes F32. Quantised weights, and a MoE layer's router, biases and norms, are not affected.
+    /// Converts float weights to F32, F16 or BF16. By default they keep their stored type. Quantised
+    /// weights, FP8 among them, and a MoE layer's router, biases and norms, are not affected.
     pub fn dtype(self, dtype: DType) -> Self {
         Self { dtype: Some(dtype), ..self }
     }
@@ -144,7 +144,8 @@ fn open_folder(folder: &Path, read_as: Option<&str>) -> Result<Contents> {
         bail!("{}: found no config.json; for a GGUF model, open its file", folder.display())
     }
     if modelopt.symlink_metadata().is_ok() {
-        within(modelopt.display(), refuse_modelopt(&modelopt))?;
+        let checked = read_text(&modelopt).and_then(|text| packing::check_modelopt(&text));
+        within(modelopt.display(), checked)?;
     }
     let read = |text: String| {
         let keys = Keys::parse(&text)?;
@@ -155,16 +156,6 @@ fn open_folder(folder: &Path, read_as: Option<&str>) -> Result<Contents> {
     let blocks = find_blocks(&files);
     let found = blocks.keys().next_back().map_or(0, |last| last.saturating_add(1));
     Ok(Contents::Folder { files, config, json, layer_count: stated.unwrap_or(found), blocks })
-}
-
-/// ModelOpt may declare its quantisation here alone. With no algorithm, only the cache of keys and
-/// values is quantised.
-fn refuse_modelopt(path: &Path) -> Result<()> {
-    let Some(keys) = Keys::parse(&read_text(path)?)?.object("quantization")? else { return Ok(()) };
-    match keys.text("quant_algo")? {
-        Some(name) => bail!("ModelOpt's quant_algo {name:?} is not supported"),
-        None => Ok(()),
-    }
 }
 
 impl fmt::Debug for Checkpoint {
@@ -201,10 +192,10 @@ impl Checkpoint {
         }
     }
 
-    fn encoding(&self) -> Encoding {
+    fn encoding(&self) -> &Encoding {
         match &self.0.contents {
             Contents::Folder { config, .. } => config.encoding(),
-            Contents::Gguf(..) => Encoding::Floats,
+            Contents::Gguf(..) => &Encoding::Floats,
         }
     }
 
@@ -213,9 +204,15 @@ impl Checkpoint {
         self.files().names().map(str::to_owned).collect()
     }
 
-    /// Whether there is a tensor `name`.
+    /// Whether there is a tensor `name`, or a quantised matrix that stands for it, as `NAME.qweight`
+    /// does for `NAME.weight`.
     pub fn contains(&self, name: &str) -> bool {
-        self.files().contains(name)
+        packing::contains(self.files(), name)
+    }
+
+    /// Whether `name` has the scales or the packed codes of a matrix with another name.
+    pub(super) fn is_part(&self, name: &str) -> bool {
+        packing::is_part(self.files(), self.encoding(), name)
     }
 
     /// A folder's `config.json`, as your model's own type or as a `serde_json::Value`. The keys under a
@@ -371,6 +368,7 @@ impl Checkpoint {
         if let Contents::Folder { config, .. } = &self.0.contents
             && config.stacking() != Stacking::Rows
             && name.contains(".experts.")
+            && !name.ends_with(".weight")
             && files.dims(name).is_ok_and(|dims| dims.len() == 3)
         {
             bail!(
@@ -452,10 +450,9 @@ impl Checkpoint {
 
     fn read_as(&self, name: &str, floats: Option<Format>, device: &Device) -> Result<Tensor> {
         let files = self.files();
-        if packing::is_packed(files, name)? {
-            let precision = Precision { all: floats.or(Some(Format::F32)), floats };
-            let weights = read_whole(files, (self.encoding(), precision), name, device)?;
-            return weights.stored().reshape(packing::dims(files, name)?);
+        if packing::is_packed(files, self.encoding(), name) {
+            let to = floats.unwrap_or(Format::F32);
+            return read_unpacked(files, (self.encoding(), to), name, device);
         }
         let stored = files.tensor(name)?;
         match stored.stored_type {
@@ -463,7 +460,10 @@ impl Checkpoint {
                 let unasked = if from.dtype().is_some() { from } else { Format::F32 };
                 read_floats(&stored, (from, floats.unwrap_or(unasked)), device)
             }
-            StoredType::Other(DType::F8E4M3) => Err(packing::missing_scales(name)),
+            StoredType::I8 => bail!("tensor {name} has type I8, which is not supported"),
+            StoredType::Other(DType::F8E4M3) if !self.is_part(name) => {
+                Err(packing::missing_scales(name))
+            }
             StoredType::Other(dtype) => {
                 let tensor =
                     Tensor::from_raw_buffer(&stored.read()?, dtype, &stored.dims, &Device::Cpu)?;

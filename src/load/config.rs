@@ -31,6 +31,7 @@ pub struct MoeConfig {
     /// `None` if every layer is dense.
     model: Option<Arc<Model>>,
     layer: Option<usize>,
+    encoding: Arc<Encoding>,
     pub(super) format: Option<Format>,
 }
 
@@ -51,7 +52,6 @@ pub(super) struct Model {
     pub has_selection_bias: bool,
     pub activation: Activation,
     pub norm_eps: f64,
-    pub encoding: Encoding,
     pub count: PerLayer,
     pub top_k: PerLayer,
     /// How many layers the keys about dense layers are compared over.
@@ -110,8 +110,9 @@ impl MoeConfig {
 
     /// Reads `config` as the family `read_as`, or else as its own `model_type`.
     pub(super) fn read(config: &str, read_as: Option<&str>) -> Result<Self> {
-        let model = Model::read(&Keys::parse(config)?, read_as)?.map(Arc::new);
-        Ok(Self { model, layer: None, format: None })
+        let keys = Keys::parse(config)?;
+        let model = Model::read(&keys, read_as)?.map(Arc::new);
+        Ok(Self { model, layer: None, encoding: Arc::new(Encoding::read(&keys)?), format: None })
     }
 
     /// The settings of layer `index`, or `None` if that layer is dense.
@@ -140,8 +141,8 @@ impl MoeConfig {
         self.model.as_ref().map_or(Stacking::Rows, |model| model.family.stacking)
     }
 
-    pub(super) fn encoding(&self) -> Encoding {
-        self.model.as_ref().map_or(Encoding::Floats, |model| model.encoding)
+    pub(super) fn encoding(&self) -> &Encoding {
+        &self.encoding
     }
 
     /// The model, with E and k of the chosen layer.
@@ -204,10 +205,6 @@ impl Model {
             norm_eps: match family.variant {
                 Variant::Gemma4 => keys.optional("rms_norm_eps", Keys::number, 1e-6, 0.0)?,
                 _ => 0.0,
-            },
-            encoding: match keys.object("quantization_config")? {
-                Some(keys) => within("quantization_config", read_encoding(&keys, family))?,
-                None => Encoding::Floats,
             },
             count,
             top_k,
@@ -325,28 +322,5 @@ fn read_activation(keys: &Keys, family: &Family) -> Result<Activation> {
     match activation_named(name) {
         Some(activation) => Ok(activation),
         None => bail!("expected {key} silu, gelu_pytorch_tanh or relu2, got {name:?}"),
-    }
-}
-
-fn read_encoding(keys: &Keys, family: &Family) -> Result<Encoding> {
-    match keys.required(&["quant_method"], Keys::text)? {
-        "mxfp4" if family.variant == Variant::GptOss => Ok(Encoding::Mxfp4),
-        "fp8" => {
-            // MiniMax gives the type its name in PyTorch.
-            let names = ["e4m3", "float8_e4m3fn"];
-            if let Some(name) = keys.text("fmt")?.filter(|name| !names.contains(name)) {
-                bail!("expected fmt {}, got {name:?}", names.join(" or "))
-            }
-            let may_store_exponents = keys.text("scale_fmt")? == Some("ue8m0");
-            match keys.sizes("weight_block_size")?.as_deref().unwrap_or(&[128, 128]) {
-                &[rows @ (1..), columns @ (1..)] => {
-                    Ok(Encoding::Fp8 { rows, columns, may_store_exponents })
-                }
-                sizes => bail!("expected weight_block_size of two positive sizes, got {sizes:?}"),
-            }
-        }
-        method => {
-            bail!("quant_method {method:?} is not supported: expected fp8, or mxfp4 for gpt_oss")
-        }
     }
 }

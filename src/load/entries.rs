@@ -131,6 +131,6 @@ fn from_file(
     device: &Device,
 ) -> Result<MoeLayer> {
     let block = GgufLayer::new(file, None, layer)?.describe()?;
-    let as_stored = (Encoding::Floats, Precision::default());
+    let as_stored = (&Encoding::Floats, Precision::default());
     read_layer(&block, file.files(), as_stored, held(block.count)?, device)
 }

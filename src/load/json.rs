@@ -80,7 +80,7 @@ impl Keys {
         let (own, other) =
             if is_nested { (&mut nested, &mut top) } else { (&mut top, &mut nested) };
         // These describe the checkpoint as a whole, so either level may have them.
-        for key in ["model_type", "quantization_config"] {
+        for key in ["model_type", "quantization_config", "quantization"] {
             if !has(own, key) {
                 own.extend(other.remove_entry(key));
             }
@@ -169,6 +169,13 @@ impl Keys {
     pub fn object(&self, key: &str) -> Result<Option<Self>> {
         let own = self.read(key, "an object", |value| value.as_object().cloned())?;
         Ok(own.map(|own| Self { own, ..Self::default() }))
+    }
+
+    /// The values that are objects, with their keys.
+    pub fn objects(&self) -> impl Iterator<Item = (&str, Self)> {
+        self.own.iter().filter_map(|(key, value)| {
+            Some((key.as_str(), Self { own: value.as_object()?.clone(), ..Self::default() }))
+        })
     }
 
     /// The entries of an object, and none if it is absent.

@@ -5,13 +5,13 @@ use std::ops::Range;
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::block::Place;
-use super::packing::{self, Encoding, Packed, Rows};
-use super::source::{Role, Source, StoredTensor, TensorFiles};
+use super::packing::{self, Encoding, Packed, Request, Widened};
+use super::source::{Role, Source, StoredTensor, TensorFiles, refuse_variable};
 use super::within;
 use crate::format::{Format, decode::decode, encode::encode};
 use crate::memory;
 use crate::tensors::{copy, view};
-use crate::weights::{ExpertWeights, WeightsWriter, in_bands};
+use crate::weights::{ExpertWeights, WeightsWriter};
 
 pub(super) const STACKING_ADVICE: &str = "stack the experts as experts.gate_up_proj and \
      experts.down_proj, or load them from plain tensors";
@@ -74,10 +74,19 @@ pub(super) struct Layout<'a> {
     pub transposed: &'a [bool],
 }
 
+/// A projection has one format. This is how far its experts are taken from their own to share one.
+#[derive(Clone, Copy, PartialEq)]
+enum Widening {
+    None,
+    /// Integers take F32 scales.
+    Scales,
+    Floats,
+}
+
 #[derive(Clone)]
 pub(super) struct MatrixReader<'a> {
     pub source: &'a dyn Source,
-    pub encoding: Encoding,
+    pub encoding: &'a Encoding,
     pub precision: Precision,
     pub device: &'a Device,
     /// How many routed experts there are, and those to load.
@@ -91,22 +100,23 @@ impl<'a> MatrixReader<'a> {
         if matches!(place, Place::Single(_)) { 0..1 } else { self.held.clone() }
     }
 
-    /// The tensor of `place` that holds `expert`, and whether it is transposed.
-    fn open(&self, place: &Place, expert: usize, layout: &Layout) -> Result<(Packed<'a>, bool)> {
-        let (n, k) = (layout.n.saturating_mul(layout.parts.len()), layout.k);
-        let lead: &[usize] = if matches!(place, Place::Stack(_)) { &[self.count] } else { &[] };
-        let shape = |&transposed: &bool| [lead, &if transposed { [k, n] } else { [n, k] }].concat();
-        let (shapes, upright): (Vec<_>, _) =
-            (layout.transposed.iter().map(shape).collect(), shape(&false));
-        let shapes: Vec<_> = shapes.iter().map(Vec::as_slice).collect();
-        let role = if self.keeps_tensors(place) { Role::Kept } else { Role::Copied };
-        let name = place.name(expert);
-        let packed = packing::open(self.source, self.encoding, &name, (&shapes, &upright), role)?;
-        let found = shapes.iter().position(|&dims| dims == packed.dims);
-        // Blocks of quantised weights run along K.
-        let transposed =
-            packed.format.dtype().is_some() && found.is_some_and(|i| layout.transposed[i]);
-        Ok((packed, transposed))
+    /// The tensor of `place` that holds `expert`.
+    fn open(
+        &self,
+        place: &Place,
+        expert: usize,
+        layout: &Layout,
+        widening: Widening,
+    ) -> Result<Packed<'a>> {
+        let request = Request {
+            count: matches!(place, Place::Stack(_)).then_some(self.count),
+            n: layout.n.saturating_mul(layout.parts.len()),
+            k: layout.k,
+            transposed: layout.transposed,
+            role: if self.keeps_tensors(place) { Role::Kept } else { Role::Copied },
+            has_wide_scales: widening == Widening::Scales,
+        };
+        packing::open(self.source, self.encoding, &place.name(expert), request)
     }
 
     fn keeps_tensors(&self, place: &Place) -> bool {
@@ -122,45 +132,65 @@ impl<'a> MatrixReader<'a> {
         if let Some(name) = names.find(|name| !packing::contains(self.source, name)) {
             bail!("missing tensor {name}")
         }
-        let (mut packed, transposed) = self.open(place, ids.start, layout)?;
-        if let Some(tensor) = packed.tensor.as_ref().filter(|_| self.keeps_tensors(place)) {
-            return Ok((self.views(tensor, layout.parts, transposed)?, transposed));
+        for widening in [Widening::None, Widening::Scales, Widening::Floats] {
+            let packed = self.open(place, ids.start, layout, widening)?;
+            let transposed = packed.transposed;
+            if let Some(tensor) = packed.tensor.as_ref().filter(|_| self.keeps_tensors(place)) {
+                return Ok((self.views(tensor, layout.parts, transposed)?, transposed));
+            }
+            if let Some(weights) = self.copy(place, layout, packed, widening)? {
+                return Ok((weights, transposed));
+            }
         }
-        let (format, Layout { n, k, parts, .. }) =
-            (self.precision.format_for(packed.format), *layout);
+        unreachable!("floats hold every expert")
+    }
+
+    /// `packed` has the first expert. The result is `None` if another one needs more `widening`.
+    fn copy(
+        &self,
+        place: &Place,
+        layout: &Layout,
+        mut packed: Packed<'a>,
+        widening: Widening,
+    ) -> Result<Option<Vec<ExpertWeights>>> {
+        let (ids, is_each) = (self.ids(place), matches!(place, Place::Each(..)));
+        let format_for = |packed: &Packed| {
+            let is_widened = widening == Widening::Floats;
+            self.precision.format_for(if is_widened { Format::F32 } else { packed.format })
+        };
+        let (format, Layout { n, k, parts, .. }) = (format_for(&packed), *layout);
         format.check_row_len(&place.name(ids.start), k)?;
         let writers =
             parts.iter().map(|_| WeightsWriter::new("loading", format, (ids.len(), n, k)));
-        let mut writers = writers.collect::<Result<Vec<_>>>()?;
+        let (mut writers, mut factors) = (writers.collect::<Result<Vec<_>>>()?, Vec::new());
         // Empty matrices take no room in a file, so there can be any number of them.
         for expert in if n * k == 0 { 0..0 } else { ids.clone() } {
             let name = place.name(expert);
             if is_each && expert > ids.start {
-                packed = self.open(place, expert, layout)?.0;
+                packed = self.open(place, expert, layout, widening)?;
             }
-            if packed.tensor.as_ref().is_some_and(Tensor::track_op) {
-                let advice =
-                    if is_each { STACKING_ADVICE } else { "load it without MoeConfig::quantize" };
-                bail!("{name} tracks gradients, which a copy of it would lose: {advice}")
+            let advice =
+                if is_each { STACKING_ADVICE } else { "load it without MoeConfig::quantize" };
+            refuse_variable(&name, packed.tensor.as_ref(), advice)?;
+            if format_for(&packed) != format {
+                return Ok(None);
             }
-            if self.precision.format_for(packed.format) != format {
-                bail!(
-                    "expected {name} in {format:?} like the first expert, got {:?}",
-                    packed.format
-                )
+            let (mut matrix, mut stored) =
+                (within(&name, (packed.matrix)(if is_each { 0 } else { expert }))?, packed.format);
+            if stored != format && matrix.factor() != 1.0 {
+                (matrix, stored) = (Box::new(Widened { matrix, format: stored }), Format::F32);
             }
-            let mut matrix = (packed.matrix)(if is_each { 0 } else { expert })?;
-            if transposed {
-                let dims = (k, n * parts.len());
-                matrix = Box::new(within(&name, Transposed::read(&*matrix, packed.format, dims))?);
-            }
+            factors.push(matrix.factor());
             for (writer, part) in writers.iter_mut().zip(parts) {
                 let rows = |first, out: &mut [u8]| matrix.read(part.stored_row(first, n), out);
-                within(&name, writer.write_rows(expert - ids.start, packed.format, rows))?;
+                within(&name, writer.write_rows(expert - ids.start, stored, rows))?;
             }
         }
-        let weights = writers.into_iter().map(|writer| writer.finish(self.device));
-        Ok((weights.collect::<Result<_>>()?, transposed))
+        let finish = |writer: WeightsWriter| match factors.iter().all(|&factor| factor == 1.0) {
+            true => writer.finish(self.device),
+            false => writer.finish(self.device)?.scale(&Tensor::new(&factors[..], self.device)?),
+        };
+        writers.into_iter().map(finish).collect::<Result<_>>().map(Some)
     }
 
     /// A `VarBuilder`'s floats are not copied, unless they are transposed and nothing else can share
@@ -193,20 +223,43 @@ impl<'a> MatrixReader<'a> {
     }
 }
 
+/// `weights` with a further factor for each matrix, which is the tensor `name`.
+pub(super) fn scaled(weights: &ExpertWeights, name: &str, scale: &Tensor) -> Result<ExpertWeights> {
+    let Some(own) = weights.scales() else { return weights.clone().scale(scale) };
+    refuse_variable(name, Some(scale), "load the experts as floats with MoeConfig::quantize")?;
+    let [own, scale] = [own, scale].map(|factors| copy::to_dtype(factors, DType::F32));
+    weights.clone().scale(&(own? * scale?)?)
+}
+
 /// All of the tensor `name` `[E, N, K]`, or `[N, K]` for E = 1.
 pub(super) fn read_whole(
     files: &TensorFiles,
-    (encoding, precision): (Encoding, Precision),
+    (encoding, precision): (&Encoding, Precision),
     name: &str,
     device: &Device,
 ) -> Result<ExpertWeights> {
-    let (place, count, n, k) = match packing::dims(files, name)?[..] {
+    let (dims, transposed) = packing::dims(files, encoding, name)?;
+    let (place, count, n, k) = match dims[..] {
         [n, k] => (Place::Single(name.to_owned()), 1, n, k),
         [count, n, k] | [1, count, n, k] => (Place::Stack(name.to_owned()), count, n, k),
-        ref dims => bail!("expected tensor {name} of shape [E, N, K] or [N, K], got {dims:?}"),
+        _ => bail!("expected tensor {name} of shape [E, N, K] or [N, K], got {dims:?}"),
     };
-    MatrixReader { source: files, encoding, precision, device, count, held: 0..count }
-        .read_plain(&place, n, k)
+    let reader = MatrixReader { source: files, encoding, precision, device, count, held: 0..count };
+    let layout = Layout { parts: &[Part::Whole], n, k, transposed: &[transposed] };
+    Ok(reader.read(&place, &layout)?.0.remove(0))
+}
+
+/// The packed tensor `name`, in the shape that it had as floats, and in the dense format `to`.
+pub(super) fn read_unpacked(
+    files: &TensorFiles,
+    (encoding, to): (&Encoding, Format),
+    name: &str,
+    device: &Device,
+) -> Result<Tensor> {
+    let (dims, transposed) = packing::dims(files, encoding, name)?;
+    let precision = Precision { all: Some(to), floats: None };
+    let upright = read_whole(files, (encoding, precision), name, device)?.stored().reshape(dims)?;
+    if transposed { copy::contiguous(&upright.t()?) } else { Ok(upright) }
 }
 
 /// `stored`, of any rank and in the format `from`, as a tensor in the dense format `to`. It is
@@ -237,43 +290,4 @@ pub(super) fn read_floats(
         Ok(())
     })?;
     writer.finish(device)?.stored().reshape(&stored.dims[..])
-}
-
-/// A dense matrix in memory, whose columns are read as rows.
-struct Transposed {
-    bytes: Vec<u8>,
-    is_f32: bool,
-    /// As stored.
-    dims: (usize, usize),
-}
-
-impl Transposed {
-    fn read(matrix: &dyn Rows, format: Format, dims: (usize, usize)) -> Result<Self> {
-        let row_bytes = format.row_bytes(dims.1);
-        let mut bytes = memory::zeroed(dims.0 * row_bytes)?;
-        in_bands(&mut bytes, dims.1, row_bytes, |first, out| matrix.read((first, 1), out))?;
-        Ok(Self { bytes, is_f32: format.dtype() == Some(DType::F32), dims })
-    }
-
-    fn columns<const SIZE: usize>(&self, (first, step): (usize, usize), out: &mut [u8]) {
-        /// Stored rows at a time: their cache lines last until every column has been taken.
-        const TILE: usize = 32;
-        let (values, (rows, columns)) = (self.bytes.as_chunks::<SIZE>().0, self.dims);
-        for (tile, values) in values.chunks(TILE * columns).enumerate() {
-            for (index, out) in out.as_chunks_mut::<SIZE>().0.chunks_mut(rows).enumerate() {
-                let column = values[first + index * step..].iter().step_by(columns);
-                out[tile * TILE..].iter_mut().zip(column).for_each(|(out, value)| *out = *value);
-            }
-        }
-    }
-}
-
-impl Rows for Transposed {
-    fn read(&self, first_and_step: (usize, usize), out: &mut [u8]) -> Result<()> {
-        match self.is_f32 {
-            true => self.columns::<4>(first_and_step, out),
-            false => self.columns::<2>(first_and_step, out),
-        }
-        Ok(())
-    }
 }

@@ -9,9 +9,9 @@ use candle_nn::Init;
 use super::block::{Epilogue, Inputs, Matrices, Mlp, MoeBlock, Place};
 use super::describe::names_of_any_family;
 use super::family::Stacking;
-use super::matrices::{Layout, MatrixReader, Part, Precision, STACKING_ADVICE};
+use super::matrices::{Layout, MatrixReader, Part, Precision, STACKING_ADVICE, scaled};
 use super::packing::{self, Encoding};
-use super::source::{RANDOM, Role, Source};
+use super::source::{RANDOM, Role, Source, refuse_variable};
 use crate::format::Format;
 use crate::layer::{Latent, MoeLayer};
 use crate::nn::Linear;
@@ -34,18 +34,18 @@ pub(super) fn checked_range(first: usize, len: usize, count: usize) -> Result<Ra
 pub(super) fn read_layer(
     block: &MoeBlock,
     source: &dyn Source,
-    (encoding, precision): (Encoding, Precision),
+    (encoding, precision): (&Encoding, Precision),
     held: Range<usize>,
     device: &Device,
 ) -> Result<MoeLayer> {
     let matrices = MatrixReader { source, encoding, precision, device, count: block.count, held };
     let layer = BlockReader { block, matrices }.layer()?;
-    refuse_unread(block, source)?;
+    refuse_unread(block, source, encoding)?;
     Ok(layer)
 }
 
 /// A tensor that is passed over could change the model's result.
-fn refuse_unread(block: &MoeBlock, source: &dyn Source) -> Result<()> {
+fn refuse_unread(block: &MoeBlock, source: &dyn Source, encoding: &Encoding) -> Result<()> {
     let listed: Option<Vec<_>> =
         block.scope.iter().map(|start| source.names_under(start)).collect();
     let present: Vec<String> = match listed {
@@ -56,11 +56,9 @@ fn refuse_unread(block: &MoeBlock, source: &dyn Source) -> Result<()> {
             .collect(),
     };
     let known: HashSet<_> = block.names().chain(block.unneeded.iter().cloned()).collect();
-    // An `input_scale` is for kernels that round their activations to FP8 or FP4.
     let is_known = |name: &String| {
-        known.contains(name)
-            || packing::matrix_of(name).is_some_and(|matrix| known.contains(matrix))
-            || name.ends_with("input_scale")
+        packing::matrices_of(encoding, name).any(|matrix| known.contains(&matrix))
+            || packing::is_for_activations(name)
     };
     match present.iter().find(|name| !is_known(name)) {
         Some(name) => bail!(
@@ -126,14 +124,11 @@ impl BlockReader<'_> {
 
     /// A gate's weight, which is never rounded.
     fn gate_weight(&self, name: &str, rows: usize, hidden: usize) -> Result<ExpertWeights> {
-        if !packing::is_packed(self.matrices.source, name)? {
-            let (MatrixReader { source, encoding, .. }, dims) = (&self.matrices, &[rows, hidden]);
-            let weight = self.small(name, dims, RANDOM)?;
-            if source.casts() && matches!(encoding, Encoding::Fp8 { .. }) {
-                // This refuses FP8 whose scale is lost.
-                packing::open(*source, *encoding, name, (&[dims], dims), Role::Copied)?;
-            }
-            return ExpertWeights::from_linear(&weight, None);
+        let MatrixReader { source, encoding, device, .. } = self.matrices;
+        if !packing::is_packed(source, encoding, name) {
+            let weight = source.open(name, &[&[rows, hidden]], Role::Exact(RANDOM))?;
+            packing::refuse_lost_scales(source, encoding, &weight)?;
+            return ExpertWeights::from_linear(&weight.floats(device)?, None);
         }
         let precision = Precision { all: Some(Format::F32), floats: None };
         let reader = MatrixReader { precision, ..self.matrices.clone() };
@@ -177,9 +172,7 @@ impl BlockReader<'_> {
                 let each = ids.map(|expert| {
                     let name = place.name(expert);
                     let values = self.small(&name, dims, init)?;
-                    if values.track_op() {
-                        bail!("{name} tracks gradients, and a copy of it would miss every optimiser step: {STACKING_ADVICE}")
-                    }
+                    refuse_variable(&name, Some(&values), STACKING_ADVICE)?;
                     copy::to_dtype(&values, DType::F32)
                 });
                 Tensor::stack(&each.collect::<Result<Vec<_>>>()?, 0)
@@ -201,8 +194,8 @@ impl BlockReader<'_> {
         let bias =
             epilogue.bias.as_ref().map(|place| self.stacked(place, &[n], ZEROS)).transpose()?;
         for (weights, part) in weights.iter_mut().zip(parts) {
-            if let Some(scale) = &scale {
-                *weights = weights.clone().scale(scale)?;
+            if let Some((scale, place)) = scale.as_ref().zip(epilogue.scale.as_ref()) {
+                *weights = scaled(weights, &place.name(0), scale)?;
             }
             if let Some(bias) = &bias {
                 let view = part.of(bias, 1)?;

@@ -145,18 +145,6 @@ fn what_cannot_be_got_right_is_refused_by_name() {
     {
         assert_refused(changed("mixtral", json!({"model_type": name})), &[name, why]);
     }
-    for (quantization, word) in [
-        (json!({"quant_method": "gptq"}), "gptq"),
-        (json!({"quant_method": "compressed-tensors"}), "compressed-tensors"),
-        (json!({"quant_method": "mxfp4"}), "mxfp4"),
-        (json!({"bits": 4}), "quant_method"),
-        (json!({"quant_method": "fp8", "fmt": "e5m2"}), "e5m2"),
-        (json!({"quant_method": "fp8", "weight_block_size": [0, 128]}), "weight_block_size"),
-    ] {
-        // It counts at the top even where the other keys are nested.
-        let config = changed("qwen3_vl_moe", json!({"quantization_config": quantization}));
-        assert_refused(config, &["quantization_config", word]);
-    }
 }
 
 #[test]

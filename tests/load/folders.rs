@@ -101,7 +101,7 @@ fn a_damaged_folder_names_the_file_and_the_cause() -> Result<()> {
     let fixture = Fixture::open("mixtral")?;
     let pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n";
     let index = |file: &str| json!({"weight_map": {"lost": file}}).to_string();
-    let modelopt = json!({"quantization": {"quant_algo": "NVFP4"}}).to_string();
+    let modelopt = json!({"quantization": {"quant_algo": "NVFP4_AWQ"}}).to_string();
     for (name, text, words) in [
         (SHARDS[1], None, [SHARDS[1], "missing"]),
         (INDEX, None, [INDEX, "found neither"]),
@@ -115,7 +115,7 @@ fn a_damaged_folder_names_the_file_and_the_cause() -> Result<()> {
         (INDEX, Some("{}"), [INDEX, "weight_map"]),
         (INDEX, Some(&index(SHARDS[0])), [SHARDS[0], "missing tensor lost"]),
         (INDEX, Some(&index("../model.safetensors")), [INDEX, "within the folder"]),
-        ("hf_quant_config.json", Some(&modelopt), ["hf_quant_config.json", "NVFP4"]),
+        ("hf_quant_config.json", Some(&modelopt), ["hf_quant_config.json", "NVFP4_AWQ"]),
     ] {
         let folder = sharded(&fixture)?;
         let path = folder.path().join(name);

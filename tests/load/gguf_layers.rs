@@ -3,7 +3,7 @@
 use anyhow::Result;
 use candle_core::quantized::gguf_file::Value;
 use candle_core::{Module, Tensor};
-use candle_moe_ops::{ExpertWeights, Experts, Format, MoeLayer, Router, Scoring};
+use candle_moe_ops::{ExpertWeights, Experts, Format, MoeLayer, Projection, Router, Scoring};
 use candle_nn::Linear;
 
 use crate::fixture::*;
@@ -24,7 +24,11 @@ fn old_files_have_a_tensor_for_each_expert() -> Result<()> {
     file.take(name)?;
     assert_refused(file.layer(), &["missing", name]);
     file.put_bytes(name, &[10, 16], 1, vec![0; 320]);
-    assert_refused(file.layer(), &[name, "F16"]);
+    // One expert in F16, among others in F32.
+    let up = file.layer()?.experts().weights(Projection::Up).unwrap().dequantize()?;
+    let whole = fixture.load()?.experts().weights(Projection::Up).unwrap().dequantize()?;
+    assert!(values(&up.get(4)?)?.iter().all(|&value| value == 0.0));
+    assert_close(&up.get(5)?, &whole.get(5)?, 0.0)?;
     Ok(())
 }
 

@@ -16,6 +16,13 @@ use crate::ops::router::Router;
 const LINEARS: [[&str; 3]; 2] = [["gate_proj", "up_proj", "down_proj"], ["w1", "w3", "w2"]];
 /// The stacks of gate and up, of up alone, and of down.
 const STACKS: [&str; 3] = ["experts.gate_up_proj", "experts.up_proj", "experts.down_proj"];
+/// MLX stacks each projection: the module that has them, and their names.
+const MLX_STACKS: [(&str, [&str; 3]); 4] = [
+    ("switch_mlp", LINEARS[0]),
+    ("switch_mlp", ["gate_proj", "fc1", "fc2"]),
+    ("experts", LINEARS[0]),
+    ("experts.switch_glu", LINEARS[0]),
+];
 /// Granite's gate and up, and its down.
 const GRANITE: [&str; 2] = ["input_linear", "output_linear"];
 const LATENT: [&str; 2] = ["fc1_latent_proj", "fc2_latent_proj"];
@@ -139,12 +146,27 @@ impl Names<'_> {
                     self.apart(self.model.width, leaves.each_ref().map(linear))
                 }
                 // A `VarMap` makes the stacks that it lacks, so they are asked for even if absent.
-                None => self.stacks(sample),
+                None => self.mlx_stacks().unwrap_or_else(|| self.stacks(sample)),
             };
         if self.model.family.variant == Variant::Gemma4 {
             mlp.down.epilogue.scale = Some(Place::Stack(self.path(GEMMA_EXPERT_SCALE)));
         }
         mlp
+    }
+
+    fn mlx_stacks(&self) -> Option<Mlp> {
+        let is_there =
+            |(module, [_, up, _]): &&(&str, [&str; 3])| self.has(&format!("{module}.{up}.weight"));
+        let (module, leaves) = MLX_STACKS.iter().find(is_there)?;
+        let stack = |leaf| {
+            let [weight, bias] =
+                ["weight", "bias"].map(|end| self.path(&format!("{module}.{leaf}.{end}")));
+            let has_bias =
+                self.model.family.variant == Variant::GptOss || self.source.contains(&bias);
+            let epilogue = Epilogue { bias: has_bias.then_some(Place::Stack(bias)), scale: None };
+            Matrices { weight: Place::Stack(weight), epilogue }
+        };
+        Some(self.apart(self.model.width, leaves.map(stack)))
     }
 
     fn stacks(&self, sample: usize) -> Mlp {
@@ -236,6 +258,9 @@ pub(in crate::load) fn names_of_any_family(prefix: &str, count: usize) -> Vec<St
         modules.extend(LINEARS.as_flattened().iter().map(|leaf| format!("{expert}{leaf}")));
     }
     modules.extend(shared().flat_map(|expert| GRANITE.map(|leaf| format!("{expert}{leaf}"))));
+    for (module, leaves) in MLX_STACKS {
+        modules.extend(leaves.map(|leaf| format!("{prefix}{module}.{leaf}")));
+    }
     modules.sort_unstable();
     modules.dedup();
 
@@ -248,7 +273,8 @@ pub(in crate::load) fn names_of_any_family(prefix: &str, count: usize) -> Vec<St
         names.extend(packing::spellings(&stack).chain([format!("{stack}_bias")]));
     }
     for module in modules {
-        names.extend(["weight", "bias", "scale"].map(|leaf| format!("{module}.{leaf}")));
+        let leaves = packing::CODES.into_iter().chain(["bias", "scale"]);
+        names.extend(leaves.map(|leaf| format!("{module}.{leaf}")));
     }
     names
 }
@@ -276,6 +302,7 @@ pub(in crate::load) fn find_blocks(files: &TensorFiles) -> BTreeMap<usize, Vec<S
         let is_shared = beside.iter().any(|module| rest.starts_with(module));
         let is_routed = |leaf: &&str| {
             leaf.starts_with("experts.")
+                || leaf.starts_with("switch_mlp.")
                 || (!is_shared && GRANITE.iter().any(|stack| leaf.starts_with(stack)))
         };
         let Some(leaf) = leaves.into_iter().flatten().find(is_routed) else { continue };

@@ -133,11 +133,13 @@ impl Gguf {
     }
 
     /// The tensor `name` `[E, N, K]`, or `[N, K]` for E = 1, in the format that it is stored in.
+    /// [`Checkpoint::weights`](crate::Checkpoint::weights) also gives it the `.scale` beside it,
+    /// which NVFP4 and F8_E4M3 need.
     ///
     /// # Errors
     /// If it is missing, has another rank, or has a type that is no [`Format`].
     pub fn experts(&self, name: &str, device: &Device) -> Result<ExpertWeights> {
-        let as_stored = (Encoding::Floats, Precision::default());
+        let as_stored = (&Encoding::Floats, Precision::default());
         within("Gguf::experts", read_whole(self.files(), as_stored, name, device))
     }
 

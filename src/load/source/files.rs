@@ -90,7 +90,8 @@ impl Source for TensorFiles {
             sizes(dims) == sizes(&stored.dims)
                 && dims.last().unwrap_or(&1).is_multiple_of(stored.stored_type.block_len())
         };
-        match shapes.iter().find(fits) {
+        let is_exact = |dims: &&&[usize]| **dims == stored.dims && fits(dims);
+        match shapes.iter().find(is_exact).or_else(|| shapes.iter().find(fits)) {
             Some(dims) => Ok(StoredTensor { dims: dims.to_vec(), ..stored }),
             None => bail!("expected {name} of shape {:?}, got {:?}", shapes[0], stored.dims),
         }

@@ -7,7 +7,7 @@ pub(super) mod safetensors;
 mod stored;
 mod var_builder;
 
-use candle_core::Result;
+use candle_core::{DType, Result, Tensor, bail};
 use candle_nn::Init;
 
 pub(super) use file::DataFile;
@@ -28,10 +28,18 @@ pub(super) enum Role {
     Kept,
     /// Matrices that are copied on the host.
     Copied,
-    Fp8,
-    /// The factors of FP8 matrices.
-    Fp8Scales,
-    Bytes,
+    /// What a tool packed, which is stored in this type.
+    Codes(DType),
+    /// The scales or biases of quantised matrices, in any type.
+    Scales,
+}
+
+/// A copy of a variable would get no gradient, and would miss every optimiser step.
+pub(super) fn refuse_variable(name: &str, tensor: Option<&Tensor>, advice: &str) -> Result<()> {
+    if tensor.is_some_and(Tensor::track_op) {
+        bail!("{name} tracks gradients, which a copy of it would lose: {advice}")
+    }
+    Ok(())
 }
 
 pub(super) trait Source {

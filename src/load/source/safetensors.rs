@@ -5,7 +5,7 @@ use std::path::{Component, Path};
 use std::sync::Arc;
 
 use candle_core::{DType, Error, Result, bail};
-use safetensors::tensor::Metadata;
+use safetensors::tensor::{Dtype, Metadata};
 
 use super::{DataFile, Entry, Source, StoredType, TensorFiles};
 use crate::load::{read_text, within};
@@ -73,6 +73,7 @@ fn add_file(files: &mut TensorFiles, path: &Path, wants: impl Fn(&str) -> bool) 
         checked_shape(&name, &info.shape)?;
         let stored_type = match DType::try_from(info.dtype) {
             Ok(dtype) if info.dtype.bitsize() >= 8 => Ok(StoredType::of(dtype)),
+            _ if info.dtype == Dtype::I8 => Ok(StoredType::I8),
             _ => Err(info.dtype.to_string()),
         };
         let (start, dims) = (data + info.data_offsets.0, info.shape.clone());

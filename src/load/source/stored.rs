@@ -20,6 +20,8 @@ pub(in crate::load) enum StoredType {
     Format(Format),
     /// Any other type of whole bytes.
     Other(DType),
+    /// candle has no such type.
+    I8,
 }
 
 impl StoredType {
@@ -30,7 +32,7 @@ impl StoredType {
     pub fn block_len(self) -> usize {
         match self {
             Self::Format(format) => format.block_len(),
-            Self::Other(_) => 1,
+            Self::Other(_) | Self::I8 => 1,
         }
     }
 
@@ -39,6 +41,7 @@ impl StoredType {
         match self {
             Self::Format(format) => format.row_bytes(len),
             Self::Other(dtype) => len * dtype.size_in_bytes(),
+            Self::I8 => len,
         }
     }
 }
@@ -48,6 +51,7 @@ impl fmt::Display for StoredType {
         match self {
             Self::Format(format) => write!(f, "{format:?}"),
             Self::Other(dtype) => write!(f, "{dtype:?}"),
+            Self::I8 => write!(f, "I8"),
         }
     }
 }
@@ -81,46 +85,51 @@ impl StoredTensor<'_> {
         }
     }
 
-    /// A copy of a variable would get no gradient, and would miss every optimiser step.
-    pub fn refuse_variable(&self, advice: &str) -> Result<()> {
-        if self.tensor().is_some_and(Tensor::track_op) {
-            bail!("{} tracks gradients, which a copy of it would lose: {advice}", self.name)
-        }
-        Ok(())
+    /// For a part of a quantised matrix.
+    pub fn refuse_variable(&self) -> Result<()> {
+        super::refuse_variable(&self.name, self.tensor(), "quantised weights cannot be trained")
     }
 
     /// Entry `index` of a stack, or all of a tensor that has two dimensions at most.
     pub fn matrix(&self, index: usize) -> Result<Bytes> {
-        let is_stack = self.dims.len() > 2;
-        match &self.data {
-            Data::File(file, start) if is_stack => {
-                let size = self.stored_type.bytes(self.dims[1..].iter().product());
-                Ok(Bytes::File(file.clone(), start + index * size))
+        self.entry((self.dims.len() > 2).then_some(index))
+    }
+
+    /// One entry of the first dimension, or all.
+    fn entry(&self, index: Option<usize>) -> Result<Bytes> {
+        match (&self.data, index) {
+            (Data::File(file, start), _) => {
+                Ok(Bytes::File(file.clone(), start + index.unwrap_or(0) * self.entry_size(index)))
             }
-            Data::File(file, start) => Ok(Bytes::File(file.clone(), *start)),
-            Data::Tensor(stack) if is_stack => Bytes::of(&stack.narrow(0, index, 1)?),
-            Data::Tensor(tensor) => Bytes::of(tensor),
-            Data::Entries(read) => Bytes::of(&read(index)?),
+            (Data::Tensor(stack), Some(index)) => Bytes::of(&stack.narrow(0, index, 1)?),
+            (Data::Tensor(tensor), None) => Bytes::of(tensor),
+            (Data::Entries(read), Some(index)) => Bytes::of(&read(index)?),
+            (Data::Entries(_), None) => bail!("{} can only be read an expert at a time", self.name),
         }
+    }
+
+    fn entry_size(&self, index: Option<usize>) -> usize {
+        self.stored_type.bytes(self.dims[usize::from(index.is_some())..].iter().product())
     }
 
     /// How many bytes the tensor takes.
     pub fn size(&self) -> usize {
-        self.stored_type.bytes(self.dims.iter().product())
+        self.entry_size(None)
     }
 
     /// Fills `out`, of [`size`](Self::size) bytes.
     pub fn read_into(&self, out: &mut [u8]) -> Result<()> {
-        match &self.data {
-            Data::File(file, start) => file.read(*start, out),
-            Data::Tensor(tensor) => Bytes::of(tensor)?.read(0, out),
-            Data::Entries(_) => bail!("{} can only be read an expert at a time", self.name),
-        }
+        self.entry(None)?.read(0, out)
     }
 
     pub fn read(&self) -> Result<Vec<u8>> {
-        let mut bytes = memory::zeroed(self.size())?;
-        self.read_into(&mut bytes)?;
+        self.read_entry(None)
+    }
+
+    /// The bytes of one entry of the first dimension, or of all.
+    pub fn read_entry(&self, index: Option<usize>) -> Result<Vec<u8>> {
+        let mut bytes = memory::zeroed(self.entry_size(index))?;
+        self.entry(index)?.read(0, &mut bytes)?;
         Ok(bytes)
     }
 
@@ -159,7 +168,9 @@ impl Bytes {
             Storage::Cpu(CpuStorage::F8E8M0(bytes)) => {
                 raw(&bytes[layout.start_offset()..][..tensor.elem_count()])?
             }
-            Storage::Cpu(CpuStorage::F8E4M3(_)) => raw(&View::data(&tensor))?,
+            Storage::Cpu(CpuStorage::F8E4M3(_) | CpuStorage::I32(_) | CpuStorage::U32(_)) => {
+                raw(&View::data(&tensor))?
+            }
             _ => tensor.clone(),
         }))
     }

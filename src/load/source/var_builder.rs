@@ -4,9 +4,10 @@
 use std::cell::OnceCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_core::{DType, Device, Error, Result, Tensor, bail};
 use candle_nn::var_builder::{Shard, ShardedVarBuilder};
 use candle_nn::{Init, VarBuilder};
+use safetensors::Dtype;
 
 use super::stored::Data;
 use super::{RANDOM, Role, Source, StoredTensor, StoredType};
@@ -21,9 +22,8 @@ fn request(role: Role, dtype: DType, device: &Device) -> (DType, &Device) {
         Role::Exact(_) => (DType::F32, device),
         Role::Kept => (dtype, device),
         Role::Copied => (dtype, &Device::Cpu),
-        Role::Fp8Scales => (DType::F32, &Device::Cpu),
-        Role::Fp8 => (DType::F8E4M3, &Device::Cpu),
-        Role::Bytes => (DType::U8, &Device::Cpu),
+        Role::Scales => (DType::F32, &Device::Cpu),
+        Role::Codes(dtype) => (dtype, &Device::Cpu),
     }
 }
 
@@ -38,7 +38,10 @@ fn first_fit<T>(
         checked_shape(name, dims)?;
         let got = get(dims, dtype).or_else(|error| match role {
             // candle cannot cast this type, so it must be asked for by name.
-            Role::Fp8Scales => get(dims, DType::F8E8M0).or(Err(error)),
+            Role::Scales => get(dims, DType::F8E8M0).or(Err(error)),
+            _ if matches!(error, Error::UnsupportedSafeTensorDtype(Dtype::I8)) => {
+                bail!("a VarBuilder cannot read I8: open the model with Checkpoint")
+            }
             _ => Err(error),
         });
         within(name, got)
@@ -179,7 +182,7 @@ impl Source for ShardedSource<'_> {
 
     fn open(&self, name: &str, shapes: &[&[usize]], role: Role) -> Result<StoredTensor<'_>> {
         let (dtype, device) = request(role, self.root.dtype(), self.root.device());
-        if shapes[0].len() < 3 || matches!(role, Role::Fp8Scales) {
+        if shapes[0].len() < 3 || matches!(role, Role::Scales) {
             let vb = self.root.clone().set_device(device.clone());
             let get = |dims: &[usize], dtype| {
                 vb.get_with_hints_dtype(dims, name, Shard::default(), dtype)

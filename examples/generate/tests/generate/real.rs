@@ -17,6 +17,8 @@ pub fn trials() -> Vec<Trial> {
     let gguf_and_peer = || Ok((variable("GRANITE_GGUF")?, variable("LLAMA_PERPLEXITY")?));
     // These need llama.cpp's converter and tools, so they run only when asked for.
     let no_gguf = variable("GRANITE_GGUF").is_err();
+    let quantised = || variable("GRANITE_QUANTISED");
+    let files_and_peer = || Ok((variable("GRANITE_QUANTISED")?, variable("LLAMA_PERPLEXITY")?));
     vec![
         real_trial("continuation", || source::fetch(DEFAULT_MODEL), continuation),
         real_trial("chat", || source::fetch(DEFAULT_MODEL), |()| answers(DEFAULT_MODEL)),
@@ -24,6 +26,10 @@ pub fn trials() -> Vec<Trial> {
         real_trial("gguf_chat", || variable("GRANITE_GGUF"), |file| answers(&file))
             .with_ignored_flag(no_gguf),
         real_trial("gguf_perplexity", gguf_and_peer, gguf_perplexity).with_ignored_flag(no_gguf),
+        real_trial("low_bit_perplexity", files_and_peer, low_bit_perplexity)
+            .with_ignored_flag(quantised().is_err()),
+        real_trial("packed_perplexity", quantised, packed_perplexity)
+            .with_ignored_flag(quantised().is_err()),
     ]
 }
 
@@ -56,6 +62,27 @@ fn gguf_perplexity((file, peer): (String, String)) -> Result<()> {
     let estimate = log.split_once("PPL = ").and_then(|(_, rest)| rest.split(' ').next());
     let theirs: f64 = estimate.with_context(|| format!("no estimate in {log}"))?.parse()?;
     let ours = perplexity(&["--model", &file])?;
-    assert!(ours <= theirs * 1.01, "{ours} against llama.cpp's {theirs}");
+    assert_within_a_percent(&file, ours, theirs);
     Ok(())
+}
+
+/// `folder` is from `quantise_granite.py`.
+fn low_bit_perplexity((folder, peer): (String, String)) -> Result<()> {
+    let files = ["IQ3_XXS", "IQ2_XXS", "IQ1_M"].map(|name| format!("{folder}/{name}.gguf"));
+    files.into_iter().try_for_each(|file| gguf_perplexity((file, peer.clone())))
+}
+
+fn packed_perplexity(folder: String) -> Result<()> {
+    for name in ["int4", "nvfp4"] {
+        let packed = format!("{folder}/{name}");
+        let floats = perplexity(&["--model", &format!("{packed}-floats")])?;
+        assert_within_a_percent(&packed, perplexity(&["--model", &packed])?, floats);
+    }
+    Ok(())
+}
+
+/// A perplexity that is too low is as wrong as one that is too high.
+fn assert_within_a_percent(model: &str, ours: f64, reference: f64) {
+    println!("{model}: {ours} against {reference}");
+    assert!((ours / reference - 1.).abs() <= 0.01, "{model}: {ours} against {reference}");
 }
