@@ -38,6 +38,8 @@ pub use weights::ExpertWeights;
 /// Compiles the manual's snippets.
 #[cfg(doctest)]
 mod manual {
+    #[doc = include_str!("../docs/families.md")]
+    mod families {}
     #[doc = include_str!("../docs/formats.md")]
     mod formats {}
     #[doc = include_str!("../docs/models.md")]

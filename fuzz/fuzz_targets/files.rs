@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use candle_core::{DType, Device, Module, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 use candle_moe_ops::{Checkpoint, ExpertWeights, Format, Gguf, MoeConfig, MoeLayer, mul_mat_id};
 use candle_nn::VarBuilder;
 use serde_json::Value;
@@ -35,7 +35,8 @@ static FOLDER: LazyLock<tempfile::TempDir> = LazyLock::new(|| tempfile::tempdir(
 /// A layer that has loaded must run.
 fn run(layer: &MoeLayer, hidden: usize) {
     let xs = Tensor::ones((2, hidden), DType::F32, CPU).unwrap();
-    assert_eq!(layer.forward(&xs).unwrap().dims(), xs.dims());
+    let routing = layer.route_tokens(&xs, &Tensor::new(&[0u32, 99], CPU).unwrap()).unwrap();
+    assert_eq!(layer.forward_routed(&xs, &routing).unwrap().dims(), xs.dims());
 }
 
 /// With `padding` for its tensors, an input can be all header.
@@ -120,7 +121,8 @@ static FIXTURES: LazyLock<HashMap<String, Vec<Fixture>>> = LazyLock::new(|| {
         let json =
             |name| serde_json::from_slice::<Value>(&std::fs::read(folder.join(name)).ok()?).ok();
         let (Some(case), Some(config)) = (json("case.json"), json("config.json")) else { continue };
-        let text = if config["text_config"].is_object() { &config["text_config"] } else { &config };
+        let inner = config.get("thinker_config").unwrap_or(&config);
+        let text = inner.get("text_config").unwrap_or(inner);
         let tensors =
             candle_core::safetensors::load(folder.join("saved.safetensors"), CPU).unwrap();
         let prefix = case["prefixes"]["saved.safetensors"].as_str().unwrap();

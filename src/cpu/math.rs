@@ -116,6 +116,31 @@ pub(super) fn softcap<S: Simd>(s: S, x: S::F, cap: f32) -> S::F {
     s.mul_add(s.sub(s.splat(0.0), lead), s.div(above, below), lead)
 }
 
+/// The standard normal distribution function and its density, each within `1e-6 + 1e-7 * x²`,
+/// relatively, for |x| up to 12.
+#[inline(always)]
+pub(super) fn normal<S: Simd>(s: S, x: S::F) -> (S::F, S::F) {
+    /// The tail beyond |x| is `t * P(t) * exp(-x² / 2)` for `t = 1 / (1 + 0.28 |x|)`. P is fitted for
+    /// least relative error.
+    const TAIL: [f32; 9] = [
+        0.022790823,
+        -0.083363384,
+        0.069777496,
+        0.020842392,
+        0.053262904,
+        0.09207697,
+        0.10093077,
+        0.11199478,
+        0.111687265,
+    ];
+    /// 1 over the root of 2π.
+    const PEAK: f32 = 0.398_942_3;
+    let (one, bell) = (s.splat(1.0), exp(s, s.mul(s.mul(x, s.splat(-0.5)), x)));
+    let t = s.div(one, s.mul_add(abs(s, x), s.splat(0.28), one));
+    let tail = s.mul(s.mul(t, polynomial(s, t, &TAIL)), bell);
+    (s.select(s.gt(x, s.splat(0.0)), s.sub(one, tail), tail), s.mul(bell, s.splat(PEAK)))
+}
+
 /// `ln(1 + u) / u` for u in [0, 1], within 3e-7 relatively, from the series of atanh.
 #[inline(always)]
 pub(super) fn ln_1p_ratio<S: Simd>(s: S, u: S::F) -> S::F {
@@ -173,6 +198,12 @@ mod tests {
                 );
                 let expected = f64::from(unit).ln_1p() / f64::from(unit);
                 check("ln_1p_ratio", unit, math::ln_1p_ratio(s, s.splat(unit)), expected, 3e-7);
+                let x = 24.0 * unit - 12.0;
+                let ((share, density), wide) = (math::normal(s, s.splat(x)), f64::from(x));
+                let bound = 1e-6 + 1e-7 * wide * wide;
+                check("normal", x, share, support::reference::normal_share(wide), bound);
+                let bell = (-wide * wide / 2.0).exp() / std::f64::consts::TAU.sqrt();
+                check("normal density", x, density, bell, bound);
                 let x = -750.0 * f64::from(unit * unit);
                 let (got, least) = (math::exp_f64(s, x), f64::from_bits(1));
                 assert!((got - x.exp()).abs() <= 4e-16 * x.exp() + least, "exp({x}) is {got:e}");

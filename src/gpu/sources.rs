@@ -52,10 +52,12 @@ pub static SOFTMAX_F64: KernelSet = KernelSet {
     dialects: &[Dialect::Cuda],
 };
 
+const SPARSEMIXER: &str = "shared/sparsemixer.h";
+
 /// The router.
 pub static ROUTER: KernelSet = KernelSet {
     name: "router",
-    files: &[&["shared/router.h", "shared/router_wide.h"]],
+    files: &[&["shared/router.h", "shared/router_wide.h", SPARSEMIXER, "shared/router_rules.h"]],
     variants: &["all"],
     dialects: BOTH,
 };
@@ -174,7 +176,12 @@ pub static GRADIENT: KernelSet = KernelSet {
     name: "gradient",
     files: &[
         PRODUCTS,
-        &["shared/gradient/tiles.h", "shared/gradient/pairs.h", "shared/gradient/router.h"],
+        &[
+            "shared/gradient/tiles.h",
+            "shared/gradient/pairs.h",
+            SPARSEMIXER,
+            "shared/gradient/router.h",
+        ],
     ],
     variants: &["all"],
     dialects: BOTH,

@@ -13,15 +13,19 @@ pub(super) struct MoeBlock {
     /// Without its selection bias.
     pub router: Router,
     pub selection_bias: Option<String>,
+    /// The table `[V, k]` that gives each token id its experts.
+    pub token_table: Option<(String, [usize; 2])>,
     pub routed: Mlp,
+    /// The gate has this many rows more than E, for experts that give back their input.
+    pub identity_experts: usize,
     pub shared: Option<Mlp>,
     /// The weight `[1, H]` whose sigmoid weighs the shared expert.
     pub shared_gate: Option<Matrices>,
-    /// The width in which the routed experts work, and the projections into it and out of it.
-    pub latent: Option<(usize, [Matrices; 2])>,
+    /// The shared expert weighs a half. The router's scale has the other half.
+    pub averages_shared: bool,
+    pub latent: Option<LatentSpace>,
     /// The weights of the router's and the experts' RMS norms, and their epsilon.
     pub norms: Option<([String; 2], f64)>,
-    pub activation: Activation,
     /// Routing weights multiply the experts' input.
     pub weighs_input: bool,
     /// How the names within the block start.
@@ -33,6 +37,15 @@ pub(super) struct MoeBlock {
     pub unneeded: Vec<String>,
 }
 
+/// A narrower space in which the routed experts work.
+pub(super) struct LatentSpace {
+    pub width: usize,
+    /// Into it and out of it.
+    pub linears: [Matrices; 2],
+    /// The weight of an RMS norm before the second, and its epsilon.
+    pub norm: Option<(String, f64)>,
+}
+
 /// The routed experts, or the shared one.
 pub(super) struct Mlp {
     /// F.
@@ -40,6 +53,7 @@ pub(super) struct Mlp {
     pub inputs: Inputs,
     pub down: Matrices,
     pub stacking: Stacking,
+    pub activation: Activation,
     /// If the source has none of these tensors, what to say should it not make them either.
     pub absence: Option<String>,
 }
@@ -137,12 +151,15 @@ impl Mlp {
 impl MoeBlock {
     /// Every tensor that the whole block is read from, less what a packing adds to a matrix.
     pub fn names(&self) -> impl Iterator<Item = String> {
-        let latent = self.latent.iter().flat_map(|(_, both)| both);
+        let latent = self.latent.iter().flat_map(|latent| &latent.linears);
         let linears =
             latent.chain([&self.gate]).chain(&self.shared_gate).flat_map(Matrices::places);
         let mlps = [&self.routed].into_iter().chain(&self.shared).flat_map(Mlp::places);
         let norms = self.norms.iter().flat_map(|(weights, _)| weights);
-        let small = norms.chain(&self.selection_bias).cloned();
+        let norms =
+            norms.chain(self.latent.iter().flat_map(|latent| &latent.norm).map(|norm| &norm.0));
+        let table = self.token_table.iter().map(|table| &table.0);
+        let small = norms.chain(&self.selection_bias).chain(table).cloned();
         small.chain(mlps.chain(linears).flat_map(|place| place.names(self.count)))
     }
 }

@@ -13,14 +13,14 @@ use serde::de::DeserializeOwned;
 use super::builder;
 use super::config::MoeConfig;
 use super::describe::{GgufLayer, describe, find_blocks};
-use super::family::{Family, Stacking};
+use super::family::Family;
 use super::gguf::Gguf;
 use super::json::Keys;
 use super::matrices::{Precision, read_floats, read_unpacked, read_whole};
 use super::packing::{self, Encoding};
 use super::reader::read_layer;
 use super::source::{Role, Source, StoredType, TensorFiles, safetensors};
-use super::{read_text, within};
+use super::{fitting, read_text, within};
 use crate::format::Format;
 use crate::layer::MoeLayer;
 use crate::nn::{Embedding, Linear};
@@ -120,7 +120,7 @@ impl CheckpointOptions {
             bail!("expected a shard whose rank is below the number of ranks, got {rank} of {ranks}")
         }
         let read_as = self.read_as.as_deref();
-        let family = within("read_as", read_as.map(Family::of_model_type).transpose())?;
+        let family = within("read_as", read_as.map(Family::chosen).transpose())?;
         let contents = if path.join(HUB_REVISION).is_file() {
             let revision = within(path.display(), read_text(&path.join(HUB_REVISION)))?;
             open_folder(&path.join("snapshots").join(revision.trim()), read_as)?
@@ -148,10 +148,13 @@ fn open_folder(folder: &Path, read_as: Option<&str>) -> Result<Contents> {
         within(modelopt.display(), checked)?;
     }
     let read = |text: String| {
-        let keys = Keys::parse(&text)?;
-        Ok((MoeConfig::read(&text, read_as)?, keys.size("num_hidden_layers")?, keys.into_json()))
+        if read_as.is_none() {
+            fitting::refuse_unlisted(&text, folder)?;
+        }
+        Ok((MoeConfig::read(&text, read_as)?, Keys::parse(&text)?.into_json()))
     };
-    let (config, stated, json) = within(path.display(), read_text(&path).and_then(read))?;
+    let (config, json) = within(path.display(), read_text(&path).and_then(read))?;
+    let stated = config.layer_count();
     let files = safetensors::open_folder(folder)?;
     let blocks = find_blocks(&files);
     let found = blocks.keys().next_back().map_or(0, |last| last.saturating_add(1));
@@ -285,7 +288,7 @@ impl Checkpoint {
                         )
                     }
                     (Some(config), prefix) if prefix.is_some() || index < *layer_count => {
-                        return Ok(config.block()?.1);
+                        return Ok(config.block()?.1.count);
                     }
                     _ => prefixes.is_some(),
                 }
@@ -366,7 +369,7 @@ impl Checkpoint {
     fn read_weights(&self, name: &str, device: &Device) -> Result<ExpertWeights> {
         let files = self.files();
         if let Contents::Folder { config, .. } = &self.0.contents
-            && config.stacking() != Stacking::Rows
+            && config.may_be_transposed()
             && name.contains(".experts.")
             && !name.ends_with(".weight")
             && files.dims(name).is_ok_and(|dims| dims.len() == 3)

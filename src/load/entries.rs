@@ -10,6 +10,7 @@ use super::config::MoeConfig;
 use super::describe::{GgufLayer, describe};
 use super::gguf::Gguf;
 use super::matrices::Precision;
+use super::model::LayerSettings;
 use super::packing::Encoding;
 use super::reader::{checked_range, read_layer};
 use super::source::{BuilderSource, ShardedSource, Source};
@@ -35,7 +36,7 @@ impl MoeLayer {
     /// do not fit, the chosen format cannot take a width, or variables that track gradients would
     /// have to be copied.
     pub fn load(config: &MoeConfig, vb: VarBuilder) -> Result<Self> {
-        let layer = config.block().and_then(|(_, count, _)| {
+        let layer = config.block().and_then(|(_, LayerSettings { count, .. })| {
             let place = (vb.prefix(), vb.dtype(), vb.device());
             from_builder(config, &BuilderSource::new(&vb), place, 0..count)
         });
@@ -69,7 +70,7 @@ impl MoeLayer {
         first: usize,
         len: usize,
     ) -> Result<Self> {
-        let layer = config.block().and_then(|(_, count, _)| {
+        let layer = config.block().and_then(|(_, LayerSettings { count, .. })| {
             let (place, held) =
                 ((vb.prefix(), vb.dtype(), vb.device()), checked_range(first, len, count)?);
             from_builder(config, &ShardedSource::new(&vb, first), place, held)

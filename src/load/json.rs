@@ -60,8 +60,8 @@ pub(super) fn sizes(value: &Value) -> Option<Vec<usize>> {
 }
 
 impl Keys {
-    /// The keys of the text model: those under `text_config` if it has a `hidden_size`, and else
-    /// those at the top.
+    /// The keys of the text model: those under `text_config` or the like if it has a `hidden_size`,
+    /// and else those at the top.
     pub fn parse(text: &str) -> Result<Self> {
         let text = tag_non_finite(text.trim_start_matches('\u{feff}'));
         let mut top = match serde_json::from_str(&text) {
@@ -69,7 +69,14 @@ impl Keys {
             Ok(_) => bail!("expected a JSON object"),
             Err(error) => bail!("expected the text of a config.json, got invalid JSON: {error}"),
         };
-        let Some(Value::Object(mut nested)) = top.remove("text_config") else {
+        // Qwen3-Omni's text model is within its thinker.
+        if let Some(Value::Object(thinker)) = top.remove("thinker_config") {
+            top.extend(thinker.into_iter().filter(|(_, value)| !value.is_null()));
+        }
+        let mut nests = ["text_config", "language_config", "llm_config"].into_iter();
+        let Some(Value::Object(mut nested)) =
+            nests.find_map(|key| top.remove(key).filter(Value::is_object))
+        else {
             return Ok(Self { own: top, ..Self::default() });
         };
         let has = |keys: &Object, key: &str| keys.get(key).is_some_and(|v| !v.is_null() && v != "");
@@ -99,6 +106,24 @@ impl Keys {
 
     pub fn was_read(&self, key: &str) -> bool {
         self.read.borrow().contains(key)
+    }
+
+    /// The same keys with `changes`, none of them read yet.
+    pub fn with(&self, changes: impl IntoIterator<Item = (String, Value)>) -> Self {
+        let own = self.own.clone().into_iter().chain(changes).collect();
+        Self { own, other: self.other.clone(), ..Self::default() }
+    }
+
+    /// The first of `aliases` that is present, or else the first of all. Their values must agree.
+    pub fn alias<'a>(&self, aliases: &[&'a str]) -> Result<&'a str> {
+        let is_set = |key: &&&str| self.own.get(**key).is_some_and(|value| !value.is_null());
+        if let Some(key) = aliases.iter().find(is_set) {
+            // 1 and 1.0 agree.
+            let same = |value: &Value| Some(number(value).map_or(value.clone(), Value::from));
+            self.required(aliases, |keys, key| keys.read(key, "", same))?;
+            return Ok(key);
+        }
+        Ok(aliases.iter().find(|key| self.is_null(key)).unwrap_or(&aliases[0]))
     }
 
     /// The values of `key`, other than null, that no reader has returned, after words for their place.
@@ -148,6 +173,21 @@ impl Keys {
 
     pub fn number(&self, key: &str) -> Result<Option<f64>> {
         self.read(key, "a number", |value| number(value).filter(|number| !number.is_nan()))
+    }
+
+    /// A list of numbers, in which a null is 0.
+    pub fn numbers(&self, key: &str) -> Result<Option<Vec<f64>>> {
+        let entry = |value: &Value| match value {
+            Value::Null => Some(0.0),
+            Value::Bool(flag) => Some(f64::from(*flag)),
+            _ => number(value).filter(|number| !number.is_nan()),
+        };
+        self.read(key, "a list of numbers", |value| value.as_array()?.iter().map(entry).collect())
+    }
+
+    /// Any value.
+    pub fn value(&self, key: &str) -> Option<&Value> {
+        self.read(key, "", Some).ok().flatten()
     }
 
     /// A null is false, as it is to a model's code in Python.

@@ -6,14 +6,15 @@ use std::ops::Range;
 use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::Init;
 
-use super::block::{Epilogue, Inputs, Matrices, Mlp, MoeBlock, Place};
+use super::block::{Epilogue, Inputs, LatentSpace, Matrices, Mlp, MoeBlock, Place};
 use super::describe::names_of_any_family;
 use super::family::Stacking;
 use super::matrices::{Layout, MatrixReader, Part, Precision, STACKING_ADVICE, scaled};
 use super::packing::{self, Encoding};
-use super::source::{RANDOM, Role, Source, refuse_variable};
+use super::source::{RANDOM, Role, Source, StoredType, refuse_variable};
 use crate::format::Format;
-use crate::layer::{Latent, MoeLayer};
+use crate::layer::MoeLayer;
+use crate::layer::parts::{IdentityExperts, Latent, Parts, RmsNorm};
 use crate::nn::Linear;
 use crate::ops::experts::Experts;
 use crate::tensors::copy;
@@ -45,7 +46,11 @@ pub(super) fn read_layer(
 }
 
 /// A tensor that is passed over could change the model's result.
-fn refuse_unread(block: &MoeBlock, source: &dyn Source, encoding: &Encoding) -> Result<()> {
+pub(super) fn refuse_unread(
+    block: &MoeBlock,
+    source: &dyn Source,
+    encoding: &Encoding,
+) -> Result<()> {
     let listed: Option<Vec<_>> =
         block.scope.iter().map(|start| source.names_under(start)).collect();
     let present: Vec<String> = match listed {
@@ -76,16 +81,17 @@ struct BlockReader<'a> {
 
 impl BlockReader<'_> {
     fn layer(&self) -> Result<MoeLayer> {
-        let (block, held) = (self.block, &self.matrices.held);
+        let (block, held, device) = (self.block, &self.matrices.held, self.matrices.device);
         let MoeBlock { count, hidden, .. } = *block;
         // The gate comes first: it vouches for E, and shows whether the source holds its tensors.
-        let gate = self.linear(&block.gate, (count, hidden), true)?;
+        let choices = count + block.identity_experts;
+        let gate = self.linear(&block.gate, (choices, hidden), true)?;
         let mut router = block.router.clone();
         if let Some(name) = &block.selection_bias {
-            let bias = self.exact(name, &[&[count], &[1, count]], ZEROS)?;
+            let bias = self.exact(name, &[&[choices], &[1, choices]], ZEROS)?;
             router = router.selection_bias(&if bias.rank() == 2 { bias.squeeze(0)? } else { bias });
         }
-        let inner = block.latent.as_ref().map_or(hidden, |(width, _)| *width);
+        let inner = block.latent.as_ref().map_or(hidden, |latent| latent.width);
         let mut experts = match (self.experts(&block.routed, inner), &block.routed.absence) {
             (Err(error), Some(absence)) => bail!("{absence}: {error}"),
             (experts, _) => experts?,
@@ -96,18 +102,29 @@ impl BlockReader<'_> {
         if block.weighs_input {
             experts = experts.weigh_input();
         }
-        let latent = block.latent.as_ref().map(|(width, both)| self.latent(both, *width));
-        let mut layer = MoeLayer::with_latent(gate, router, experts, latent.transpose()?)?;
-        if let Some(([router, experts], eps)) = &block.norms {
-            let weight = |name| self.small(name, &[hidden], ONES);
-            layer = layer.input_norms(weight(router)?, weight(experts)?, *eps)?;
-        }
+        let latent = block.latent.as_ref().map(|space| self.latent(space));
+        let norms = block.norms.as_ref().map(|([router, experts], eps)| {
+            let norm = |name| RmsNorm::new(self.small(name, &[hidden], ONES)?, *eps);
+            Result::Ok([norm(router)?, norm(experts)?])
+        });
+        let identity = (choices > count).then(|| IdentityExperts::new(count..choices, device));
+        let table = block.token_table.as_ref().map(|(name, dims)| self.token_table(name, *dims));
+        let parts = Parts {
+            input_norms: norms.transpose()?,
+            latent: latent.transpose()?,
+            identity: identity.transpose()?,
+            token_table: table.transpose()?,
+        };
+        let layer = MoeLayer::with_parts(gate, router, experts, parts)?;
         let Some(shared) = block.shared.as_ref().filter(|_| held.start == 0) else {
             return Ok(layer);
         };
         let expert = self.experts(shared, hidden)?;
         match &block.shared_gate {
             Some(gate) => layer.shared(expert, self.linear(gate, (1, hidden), true)?),
+            // The sigmoid of 0 is a half.
+            None if block.averages_shared => layer
+                .shared(expert, Linear::new(Tensor::zeros((1, hidden), DType::F32, device)?, None)),
             None => layer.shared(expert, None),
         }
     }
@@ -211,11 +228,7 @@ impl BlockReader<'_> {
     }
 
     fn experts(&self, mlp: &Mlp, hidden: usize) -> Result<Experts> {
-        let mut transposed: &[bool] = match mlp.stacking {
-            Stacking::Rows => &[false],
-            Stacking::Columns | Stacking::Interleaved => &[true],
-            Stacking::RowsOrColumns => &[false, true],
-        };
+        let mut transposed = mlp.stacking.transposed();
         let mut read = |matrices: &Matrices, parts: &[Part], n, k| {
             let (weights, is_transposed) =
                 self.stack(matrices, &Layout { parts, n, k, transposed })?;
@@ -228,7 +241,8 @@ impl BlockReader<'_> {
         // Where only its shape tells how a stack lies, a matrix that is not square must come first.
         let is_down_first = mlp.stacking == Stacking::RowsOrColumns && width != hidden;
         let down = is_down_first.then(|| read(&mlp.down, whole, hidden, width)).transpose()?;
-        let is_interleaved = mlp.stacking == Stacking::Interleaved;
+        let is_interleaved =
+            matches!(mlp.stacking, Stacking::InterleavedColumns | Stacking::InterleavedRows);
         let inputs = match &mlp.inputs {
             Inputs::Apart { gate, up } => {
                 let each = gate.iter().chain([up]).map(|each| read(each, whole, width, hidden));
@@ -249,16 +263,41 @@ impl BlockReader<'_> {
             (_, Inputs::Fused { .. }) => Experts::split(inputs[0].clone(), is_interleaved, down)?,
             _ => Experts::ungated(inputs[0].clone(), down)?,
         };
-        Ok(experts.activation(self.block.activation))
+        Ok(experts.activation(mlp.activation))
     }
 
-    fn latent(&self, [down, up]: &[Matrices; 2], width: usize) -> Result<Latent> {
+    fn latent(&self, space: &LatentSpace) -> Result<Latent> {
+        let (LatentSpace { width, linears: [down, up], norm }, held) = (space, &self.matrices.held);
+        if let Some((name, _)) = norm.as_ref().filter(|_| held.len() < self.block.count) {
+            bail!("this layer cannot be split into shards: {name} norms the sum of all its experts")
+        }
+        let norm =
+            norm.as_ref().map(|(name, eps)| RmsNorm::new(self.small(name, &[*width], ONES)?, *eps));
         let (hidden, mut up) = (self.block.hidden, up.clone());
         // The shards' outputs are summed, so only one of them may add a bias.
-        up.epilogue.bias.take_if(|_| self.matrices.held.start > 0);
+        up.epilogue.bias.take_if(|_| held.start > 0);
         Ok(Latent {
-            down: self.linear(down, (width, hidden), false)?,
-            up: self.linear(&up, (hidden, width), false)?,
+            down: self.linear(down, (*width, hidden), false)?,
+            norm: norm.transpose()?,
+            up: self.linear(&up, (hidden, *width), false)?,
         })
+    }
+
+    /// Ids as floats, which is how a `VarBuilder` gives them.
+    fn token_table(&self, name: &str, dims: [usize; 2]) -> Result<Tensor> {
+        let MatrixReader { source, device, count, .. } = self.matrices;
+        let stored = source.open(name, &[&dims], Role::Exact(ZEROS))?;
+        let table = match (stored.tensor(), stored.stored_type) {
+            (None, StoredType::Other(dtype)) if dtype.is_int() => {
+                let ids = Tensor::from_raw_buffer(&stored.read()?, dtype, &dims, &Device::Cpu)?;
+                ids.to_dtype(DType::F32)?.to_device(device)?
+            }
+            _ => stored.floats(device)?.detach(),
+        };
+        let ids = table.flatten_all()?.to_dtype(DType::F32)?.to_vec1::<f32>()?;
+        match ids.iter().find(|&id| id.fract() != 0.0 || !(0.0..count as f32).contains(id)) {
+            Some(id) => bail!("expected {name} to have ids below {count}, got {id}"),
+            None => Ok(table),
+        }
     }
 }

@@ -6,9 +6,9 @@
 use candle_core::{Result, bail};
 use serde_json::Value;
 
-use super::config::{Model, PerLayer, activation_named, scoring_named};
-use super::family::Variant;
 use super::json::{Keys, number, size, sizes};
+use super::model::{Model, PerLayer, activation_named, scoring_named};
+use super::sparse::enumerated;
 use crate::spec::{Activation, Scoring};
 
 /// The names that one setting goes by, and whether a value of it describes a model.
@@ -17,7 +17,7 @@ type Setting = (&'static [&'static str], fn(&Value, &Model) -> bool);
 const EXPERTS: &[Setting] = &[
     (
         &["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"],
-        |value, model| sizes(value).is_some_and(|count| PerLayer(count) == model.count),
+        |value, model| equals(value, &model.count),
     ),
     (
         &[
@@ -26,7 +26,7 @@ const EXPERTS: &[Setting] = &[
             "expert_ffn_hidden_size",
             "expert_hidden_dim",
         ],
-        |value, model| each(value, |width| size(width) == Some(model.width)),
+        |value, model| equals(value, &model.width),
     ),
     (&["moe_latent_size", "routed_expert_hidden_size", "moe_hidden_size"], |value, model| {
         size(value) == model.latent.or(Some(model.hidden))
@@ -36,9 +36,12 @@ const EXPERTS: &[Setting] = &[
         match model.activation {
             // gpt-oss's own configs say silu.
             Activation::SwigluOai { .. } => value == "silu" || value == "swigluoai",
+            // And so do Inkling's.
+            Activation::Situ { .. } => value == "silu" || value == "situ",
             activation => value.as_str().and_then(activation_named) == Some(activation),
         }
     }),
+    (&["zero_expert_type"], |value, _| value == "identity"),
     (&["swiglu_alpha"], |value, model| match model.activation {
         Activation::SwigluOai { alpha, .. } => number(value) == Some(alpha),
         _ => number(value) == Some(1.0),
@@ -70,19 +73,23 @@ const SHARED_EXPERT: &[Setting] = &[
             "share_expert_dim",
             "share_expert_dims",
         ],
-        |value, model| each(value, |width| size(width) == Some(model.shared_width)),
+        |value, model| equals(value, &model.shared_width),
     ),
     (
         &["n_shared_experts", "num_shared_experts", "num_shared_expert", "moe_num_shared_experts"],
         |value, model| {
             each(value, |count| match size(count) {
                 // One shared expert may have a width of its own.
-                Some(1) => model.shared_width > 0,
-                count => count.and_then(|n| n.checked_mul(model.width)) == Some(model.shared_width),
+                Some(1) => !model.shared_width.is_zero(),
+                Some(count) => {
+                    let widths = model.width.0.iter().map(|width| width.saturating_mul(count));
+                    PerLayer(widths.collect()) == model.shared_width
+                }
+                None => false,
             })
         },
     ),
-    (&["use_mixed_mlp_moe"], |value, model| value == (model.shared_width > 0)),
+    (&["use_mixed_mlp_moe"], |value, model| value == !model.shared_width.is_zero()),
     (&["shared_expert_combination_strategy"], |value, _| value == "sum"),
 ];
 
@@ -97,7 +104,7 @@ const ROUTING: &[Setting] = &[
             "moe_top_k",
             "moe_k",
         ],
-        |value, model| sizes(value).is_some_and(|top_k| PerLayer(top_k) == model.top_k),
+        |value, model| equals(value, &model.top_k),
     ),
     (
         &[
@@ -108,6 +115,8 @@ const ROUTING: &[Setting] = &[
             "moe_gate_act",
             "moe_router_activation",
             "moe_router_activation_func",
+            "router_score_func",
+            "router_score_function",
         ],
         |value, model| value.as_str().and_then(scoring_named) == Some(model.scoring),
     ),
@@ -140,7 +149,10 @@ const ROUTING: &[Setting] = &[
     (&["topk_method"], |value, model| match value.as_str() {
         Some("noaux_tc") => model.has_selection_bias,
         Some("group_limited_greedy") => !model.has_selection_bias,
-        Some("greedy") => !model.has_selection_bias && model.groups.is_none(),
+        Some("greedy") => {
+            !model.has_selection_bias
+                && model.groups.is_none_or(|groups| groups.keep == groups.count)
+        }
         _ => false,
     }),
     (
@@ -150,13 +162,12 @@ const ROUTING: &[Setting] = &[
             "use_moe_router_bias",
             "moe_router_enable_expert_bias",
             "moe_use_aux_free",
+            "router_expert_bias",
         ],
         |value, model| value == model.has_selection_bias,
     ),
-    (&["router_bias"], |value, model| value == (model.family.variant == Variant::GptOss)),
-    (&["moe_apply_router_weight_on_input"], |value, model| {
-        value == (model.family.variant == Variant::Llama4)
-    }),
+    (&["router_bias"], |value, model| value == model.family.has_biases),
+    (&["moe_apply_router_weight_on_input"], |value, model| value == model.family.weighs_input),
 ];
 
 const DENSE_LAYERS: &[Setting] = &[
@@ -191,11 +202,8 @@ const DENSE_LAYERS: &[Setting] = &[
         sizes(value).is_some_and(|dense| dense.into_iter().all(|layer| !model.has_experts(layer)))
     }),
     (&["moe_layers", "moe_layers_enum"], |value, model| {
-        let listed = match value.as_str() {
-            Some(text) => text.split(',').map(|layer| layer.trim().parse().ok()).collect(),
-            None => sizes(value),
-        };
-        listed.is_some_and(|listed| marks(model, (0..model.depth).map(|n| listed.contains(&n))))
+        enumerated(value)
+            .is_some_and(|listed| marks(model, (0..model.depth).map(|n| listed.contains(&n))))
     }),
     (&["mlp_layer_types", "layers_block_type", "layer_types"], |value, model| {
         let is_sparse = |kind: &Value| kind == "sparse" || kind == "moe";
@@ -208,7 +216,7 @@ const DENSE_LAYERS: &[Setting] = &[
     }),
 ];
 
-/// What no block here does.
+/// What only the families that read these keys do, or none.
 const UNSUPPORTED: &[Setting] = &[(
     &[
         "block_configs",
@@ -224,6 +232,7 @@ const UNSUPPORTED: &[Setting] = &[(
         "router_hidden_size",
         "scale_router_input",
         "shared_expert_sink",
+        "use_dynamic_rsf",
         "zero_expert_num",
     ],
     |value, _| each(value, is_off),
@@ -236,6 +245,10 @@ fn settings() -> impl Iterator<Item = &'static Setting> {
 /// Whether a value `holds`, or each of a list that has one for each layer.
 fn each(value: &Value, holds: impl Fn(&Value) -> bool) -> bool {
     value.as_array().map_or_else(|| holds(value), |values| values.iter().all(&holds))
+}
+
+fn equals(value: &Value, expected: &PerLayer) -> bool {
+    sizes(value).is_some_and(|sizes| PerLayer(sizes) == *expected)
 }
 
 fn is_off(value: &Value) -> bool {
@@ -265,16 +278,9 @@ pub(super) fn check(keys: &Keys, model: &Model, model_type: &str) -> Result<()> 
             }
         }
     }
-    // transformers lets any layer override any key, or skip a part of itself.
-    for (layer, overrides) in keys.entries("per_layer_config")? {
-        let matters = |name: &&String| {
-            *name == "skip"
-                || keys.was_read(name)
-                || settings().any(|(names, _)| names.contains(&name.as_str()))
-        };
-        if let Some(name) = overrides.as_object().and_then(|map| map.keys().find(matters)) {
-            bail!("per_layer_config sets {name} for layer {layer}, which is not supported")
-        }
-    }
     Ok(())
+}
+
+pub(super) fn bears_on_blocks(key: &str) -> bool {
+    settings().any(|(names, _)| names.contains(&key))
 }

@@ -6,7 +6,7 @@ use super::backward::{self, node::Value};
 use super::call::Call;
 use crate::spec::{
     FLOAT_TYPES, GroupScore, Groups, ID_TYPES, Operands, RouterOptions, RouterSpec, Scoring, Spec,
-    check_device, check_dims, check_dtype,
+    TokenLookup, check_device, check_dims, check_dtype,
 };
 
 /// Scores experts, picks the best k for each token and weighs them, in one kernel.
@@ -38,6 +38,19 @@ impl Router {
             bias: None,
             groups: None,
             scale: 1.0,
+            sparsemixer_jitter: None,
+        })
+    }
+
+    /// PhiMoE's sparsemixer, as at inference: it picks the best two logits in turn.
+    ///
+    /// The weight of a pick with logit `m` is its softmax share among those logits `s`, not picked
+    /// before, for which `(m - s) / max(|s|, m)` is at most `2 * jitter`. The only other option
+    /// that it takes is [`scale`](Self::scale).
+    pub fn sparsemixer(jitter: f64) -> Self {
+        Self(RouterOptions {
+            sparsemixer_jitter: Some(jitter),
+            ..Self::top_k(2).renormalize(false).0
         })
     }
 
@@ -78,14 +91,20 @@ impl Router {
     /// If k is 0 or exceeds the experts in the kept groups, the groups do not divide E, E exceeds
     /// 2^20, or a type, shape or device does not fit.
     pub fn route(&self, logits: &Tensor) -> Result<Routing> {
+        self.route_by(logits, None)
+    }
+
+    /// [`route`](Self::route), where a `lookup` with a token id for each row gives the experts.
+    pub(crate) fn route_by(&self, logits: &Tensor, lookup: Option<TokenLookup>) -> Result<Routing> {
         let mut operands = Operands::new("router", logits);
-        let spec = RouterSpec::new(&mut operands, &self.0, logits)?;
+        let mut spec = RouterSpec::new(&mut operands, &self.0, logits)?;
+        lookup.iter().try_for_each(|lookup| spec.look_up(&mut operands, lookup))?;
         let mut dims = logits.dims().to_vec();
         dims[logits.rank() - 1] = self.0.k;
         let call = Call::new(Spec::Router(spec), operands, dims[..].into());
         let (weights, ids) = if logits.track_op() {
             let (weights, ids) = (Value::of(&call)?, call.second(dims.into())?);
-            (backward::router::track(weights, self.0.clone(), logits, ids.clone())?, ids)
+            (backward::router::track(weights, (self.0.clone(), lookup), logits, ids.clone())?, ids)
         } else {
             (call.run()?, call.second(dims.into())?)
         };
@@ -96,6 +115,10 @@ impl Router {
     pub(crate) fn check(&self, op: &str, experts: usize, beside: &Tensor) -> Result<()> {
         self.0.check(op, experts)?;
         self.0.bias.iter().try_for_each(|bias| check_device(op, "the selection bias", bias, beside))
+    }
+
+    pub(crate) fn check_table(&self, op: &str, table: &Tensor) -> Result<()> {
+        self.0.check_table(op, table)
     }
 
     pub(crate) fn to_device(&self, device: &Device) -> Result<Self> {

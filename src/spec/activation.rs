@@ -1,4 +1,4 @@
-//! The activations, and the one formula that kernels compute them by.
+//! The activations, and the formulas that kernels compute them by.
 
 use candle_core::{Result, bail};
 
@@ -29,6 +29,21 @@ pub enum Activation {
         /// Positive.
         limit: f64,
     },
+    /// Exact GELU, `g * Φ(g) * u`, where Φ is the normal distribution function.
+    Gelu,
+    /// Step's and Ling's: `min(silu(g), limit) * clamp(u, -limit, limit)`.
+    SiluThenClamp {
+        /// Positive.
+        limit: f64,
+    },
+    /// Kimi K3's SiTU: `cap(g, gate_cap) * sigmoid(g) * cap(u, up_cap)`, where `cap(x, c)` is
+    /// `c * tanh(x / c)`.
+    Situ {
+        /// Positive. Infinity is no cap.
+        gate_cap: f64,
+        /// The same.
+        up_cap: f64,
+    },
 }
 
 impl Activation {
@@ -36,40 +51,82 @@ impl Activation {
         if let Self::SwigluOai { alpha, .. } = self {
             check_finite(op, "activation alpha", alpha)?;
         }
-        match self {
-            Self::ClampedSilu { limit } | Self::SwigluOai { limit, .. }
-                if limit.is_nan() || limit <= 0.0 =>
-            {
-                bail!("{op}: expected a positive activation limit, got {limit}")
-            }
-            _ => Ok(()),
+        let limits = match self {
+            Self::Silu | Self::GeluTanh | Self::Relu2 | Self::Gelu => return Ok(()),
+            Self::ClampedSilu { limit }
+            | Self::SwigluOai { limit, .. }
+            | Self::SiluThenClamp { limit } => [limit; 2],
+            Self::Situ { gate_cap, up_cap } => [gate_cap, up_cap],
+        };
+        match limits.into_iter().find(|&limit| limit.is_nan() || limit <= 0.0) {
+            Some(limit) => bail!("{op}: expected a positive activation limit, got {limit}"),
+            None => Ok(()),
         }
     }
 
     pub(crate) fn params(self) -> ActivationParams {
-        let silu = ActivationParams { linear: 1.0, cubic: 0.0, limit: f32::INFINITY, shift: 0.0 };
+        let silu = ActivationParams {
+            shape: ActivationShape::SigmoidGate,
+            linear: 1.0,
+            cubic: 0.0,
+            gate_limit: f32::INFINITY,
+            up_limit: f32::INFINITY,
+            shift: 0.0,
+        };
+        let limited = |gate, up| ActivationParams { gate_limit: gate, up_limit: up, ..silu };
         match self {
-            Self::Silu | Self::Relu2 => silu,
+            Self::Silu => silu,
+            Self::Relu2 => ActivationParams { shape: ActivationShape::Relu2, ..silu },
+            Self::Gelu => ActivationParams { shape: ActivationShape::Gelu, ..silu },
             Self::GeluTanh => ActivationParams {
                 linear: ActivationParams::GELU_LINEAR,
                 cubic: ActivationParams::GELU_LINEAR * ActivationParams::GELU_BEND,
                 ..silu
             },
-            Self::ClampedSilu { limit } => ActivationParams { limit: limit as f32, ..silu },
+            Self::ClampedSilu { limit } => limited(limit as f32, limit as f32),
             Self::SwigluOai { alpha, limit } => {
-                ActivationParams { linear: alpha as f32, limit: limit as f32, shift: 1.0, ..silu }
+                let clamped = limited(limit as f32, limit as f32);
+                ActivationParams { linear: alpha as f32, shift: 1.0, ..clamped }
+            }
+            // Where SiLU is positive it rises, so a limit after it is another limit before it.
+            Self::SiluThenClamp { limit } => limited(inverse_silu(limit) as f32, limit as f32),
+            Self::Situ { gate_cap, up_cap } => {
+                let caps = limited(finite_cap(gate_cap), finite_cap(up_cap));
+                ActivationParams { shape: ActivationShape::SoftCapped, ..caps }
             }
         }
     }
 }
 
-/// Every activation but `Relu2` is `g * sigmoid(g * (linear + cubic * g²)) * (u + shift)`, with `g`
-/// and `|u|` at most `limit`.
+/// A cap that kernels can divide by. The largest changes no F32 value below 1e8.
+#[inline(always)]
+pub(crate) fn finite_cap(cap: f64) -> f32 {
+    (cap as f32).clamp(f32::MIN_POSITIVE, 1e12)
+}
+
+/// The `g` whose SiLU is the positive `value`. Each step more than thirds the error.
+fn inverse_silu(value: f64) -> f64 {
+    (0..20).fold(value, |g, _| value * (1.0 + (-g).exp()))
+}
+
+/// An activation's formula. The numbers are those of `kernels/shared/matmul/activation.h`.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum ActivationShape {
+    /// `g * sigmoid(g * (linear + cubic * g²)) * (u + shift)`, with `g` and `|u|` at most their limits.
+    SigmoidGate = 1,
+    Relu2 = 2,
+    Gelu = 3,
+    /// [`Activation::Situ`], whose caps are the limits.
+    SoftCapped = 4,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct ActivationParams {
+    pub shape: ActivationShape,
     pub linear: f32,
     pub cubic: f32,
-    pub limit: f32,
+    pub gate_limit: f32,
+    pub up_limit: f32,
     pub shift: f32,
 }
 

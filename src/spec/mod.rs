@@ -12,7 +12,7 @@ mod view;
 use candle_core::{DType, Result, Shape, Tensor, bail};
 
 pub use activation::Activation;
-pub(crate) use activation::ActivationParams;
+pub(crate) use activation::{ActivationParams, ActivationShape, finite_cap};
 pub(crate) use experts::{ExpertsSpec, Mlp, Shared, count_pairs};
 pub(crate) use gradient::{
     ActivationSpec, GradientSpec, InputGradientSpec, PairRows, Pairs, RouterGradientSpec,
@@ -21,7 +21,7 @@ pub(crate) use gradient::{
 pub(crate) use matmul::{Matrices, MulMatIdSpec, count_inputs, count_tokens};
 pub(crate) use operands::{Operands, Rows, share_storage, storage_key};
 pub use router::{GroupScore, Scoring};
-pub(crate) use router::{Groups, RouterOptions, RouterSpec};
+pub(crate) use router::{Groups, LookupSpec, RouterOptions, RouterSpec, TokenLookup};
 pub use softmax::NonFinite;
 pub(crate) use softmax::{SoftmaxOptions, SoftmaxSpec};
 pub(crate) use view::check_view;

@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor, bail};
 
 use super::{
-    FLOAT_TYPES, Operands, Rows, check_dims, check_dtype, check_dtype_alone, check_finite,
+    FLOAT_TYPES, ID_TYPES, Operands, Rows, check_dims, check_dtype, check_dtype_alone, check_finite,
 };
 
 /// The most experts that a router takes, on every backend.
@@ -51,6 +51,25 @@ pub(crate) struct RouterOptions {
     pub bias: Option<Tensor>,
     pub groups: Option<Groups>,
     pub scale: f64,
+    pub sparsemixer_jitter: Option<f64>,
+}
+
+/// A table that gives each token its experts, and the tokens to look up.
+#[derive(Clone, Debug)]
+pub(crate) struct TokenLookup {
+    /// Ids as floats, `[V, k]`.
+    pub table: Tensor,
+    pub token_ids: Tensor,
+}
+
+/// A validated [`TokenLookup`]. A token id that is out of range gives ids `0..k` with zero weights,
+/// and so does one entry of the table for its own slot. Ids may repeat.
+#[derive(Debug)]
+pub(crate) struct LookupSpec {
+    pub table: Rows,
+    pub vocabulary: usize,
+    /// A row of one entry for each token.
+    pub token_ids: Rows,
 }
 
 impl RouterOptions {
@@ -60,6 +79,15 @@ impl RouterOptions {
             bail!("{op}: expected at most {MAX_EXPERTS} experts, got {experts}")
         }
         check_finite(op, "scale", self.scale)?;
+        if let Some(jitter) = self.sparsemixer_jitter {
+            if !(jitter.is_finite() && jitter >= 0.0) {
+                bail!("{op}: expected a finite jitter of 0 or more, got {jitter}")
+            }
+            let picks_otherwise = self.bias.is_some() || self.groups.is_some();
+            if picks_otherwise || self.renormalize || self.scoring != Scoring::Softmax {
+                bail!("{op}: expected sparsemixer with no other option than a scale")
+            }
+        }
         let mut eligible = experts;
         if let Some(Groups { count, keep, .. }) = self.groups {
             if count == 0 || !experts.is_multiple_of(count) {
@@ -76,6 +104,20 @@ impl RouterOptions {
         if let Some(bias) = &self.bias {
             check_dtype(op, "a selection bias", bias, FLOAT_TYPES)?;
             check_dims(op, "a selection bias", bias, &[experts])?;
+        }
+        Ok(())
+    }
+
+    /// Checks that these options can weigh the experts that `table` gives.
+    pub fn check_table(&self, op: &str, table: &Tensor) -> Result<()> {
+        let slots = table.dims2()?.1;
+        let picks =
+            self.bias.is_some() || self.groups.is_some() || self.sparsemixer_jitter.is_some();
+        if picks || self.k != slots {
+            bail!(
+                "{op}: this layer takes {slots} experts by token id, so expected a router with that \
+                 k and with no selection bias, groups or sparsemixer"
+            )
         }
         Ok(())
     }
@@ -96,6 +138,10 @@ pub(crate) struct RouterSpec {
     /// `None` when every group is kept.
     pub groups: Option<Groups>,
     pub scale: f32,
+    /// For sparsemixer, twice its jitter. Then k is 2, and the only other option is the scale.
+    pub sparsemixer_gap: Option<f32>,
+    /// It takes the place of picking, so there is no bias, no groups and no sparsemixer.
+    pub lookup: Option<LookupSpec>,
 }
 
 impl RouterSpec {
@@ -116,6 +162,20 @@ impl RouterSpec {
             bias: operands.optional_rows("the selection bias", options.bias.as_ref())?,
             groups: options.groups.filter(|groups| groups.keep < groups.count),
             scale: options.scale as f32,
+            sparsemixer_gap: options.sparsemixer_jitter.map(|jitter| (2.0 * jitter) as f32),
+            lookup: None,
         })
+    }
+
+    /// Takes each token's experts from a table that [fits](RouterOptions::check_table) the options.
+    pub fn look_up(&mut self, operands: &mut Operands, lookup: &TokenLookup) -> Result<()> {
+        let TokenLookup { table, token_ids } = lookup;
+        check_dtype(operands.op, "token ids", token_ids, ID_TYPES)?;
+        self.lookup = Some(LookupSpec {
+            table: operands.rows("the table of experts by token", table)?,
+            vocabulary: table.dim(0)?,
+            token_ids: operands.rows("token ids", &token_ids.unsqueeze(token_ids.rank())?)?,
+        });
+        Ok(())
     }
 }

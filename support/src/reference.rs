@@ -89,6 +89,8 @@ pub struct Router {
     pub bias: Option<Vec<f64>>,
     pub groups: Option<(usize, usize, GroupScore)>,
     pub scale: f64,
+    /// Its jitter.
+    pub sparsemixer: Option<f64>,
 }
 
 pub struct Picks {
@@ -123,6 +125,19 @@ fn softplus(x: f64) -> f64 {
     x.max(0.0) + (-x.abs()).exp().ln_1p()
 }
 
+/// The standard normal distribution function, to 12 digits.
+pub fn normal_share(x: f64) -> f64 {
+    let (a, density) = (x.abs(), (-x * x / 2.0).exp() / std::f64::consts::TAU.sqrt());
+    // A series near zero, and Laplace's continued fraction beyond.
+    let tail = match a < 3.0 {
+        true => {
+            0.5 - density * (1..40).rev().fold(a, |sum, n| a + sum * a * a / f64::from(2 * n + 1))
+        }
+        false => density / (1..60).rev().fold(a, |rest, n| a + f64::from(n) / rest),
+    };
+    if x > 0.0 { 1.0 - tail } else { tail }
+}
+
 pub fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
 }
@@ -130,7 +145,19 @@ pub fn sigmoid(x: f64) -> f64 {
 impl Router {
     pub fn top_k(k: usize) -> Self {
         let scoring = Scoring::Softmax;
-        Self { k, scoring, renormalize: true, bias: None, groups: None, scale: 1.0 }
+        Self {
+            k,
+            scoring,
+            renormalize: true,
+            bias: None,
+            groups: None,
+            scale: 1.0,
+            sparsemixer: None,
+        }
+    }
+
+    pub fn sparsemixer(jitter: f64) -> Self {
+        Self { renormalize: false, sparsemixer: Some(jitter), ..Self::top_k(2) }
     }
 
     /// Routes one token. Scores are kept as logarithms, which do not underflow.
@@ -180,6 +207,21 @@ impl Router {
         ids.truncate(self.k);
 
         let mut picked: Vec<_> = ids.iter().map(|&id| log_scores[id]).collect();
+        if let Some(jitter) = self.sparsemixer {
+            let mut left = logits.clone();
+            for (picked, &id) in picked.iter_mut().zip(&ids) {
+                let excess = |x: f64| (left[id] - x) / x.abs().max(left[id]) - 2.0 * jitter;
+                too_close |= left.iter().any(|&x| x != left[id] && excess(x).abs() < 1e-3);
+                let near: Vec<_> =
+                    left.iter().map(|&x| if excess(x) > 0.0 { -INF } else { x }).collect();
+                *picked = if left[id] == -INF {
+                    -INF
+                } else {
+                    log_shares(&near, NonFinite::Saturate)[id]
+                };
+                left[id] = -INF;
+            }
+        }
         if self.renormalize {
             picked = log_shares(&picked, NonFinite::Saturate);
         }
@@ -249,6 +291,14 @@ fn activate(activation: Activation, g: f64, up: Option<f64>) -> f64 {
         }
         Activation::SwigluOai { alpha, limit } => {
             g.min(limit) * sigmoid(alpha * g.min(limit)) * times(&|u| u.clamp(-limit, limit) + 1.0)
+        }
+        Activation::Gelu => g * normal_share(g) * times(&|u| u),
+        Activation::SiluThenClamp { limit } => {
+            (g * sigmoid(g)).clamp(-INF, limit) * times(&|u| u.clamp(-limit, limit))
+        }
+        Activation::Situ { gate_cap, up_cap } => {
+            let capped = |x: f64, cap: f64| if cap == INF { x } else { cap * (x / cap).tanh() };
+            capped(g, gate_cap) * sigmoid(g) * times(&|u| capped(u, up_cap))
         }
         _ => panic!("{activation:?} is missing from the reference"),
     }

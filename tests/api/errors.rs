@@ -259,10 +259,23 @@ fn experts_shapes_and_options() {
         with(Activation::SwigluOai { alpha: 1.0, limit: f64::NAN }),
         &["Experts", "limit", "got NaN"],
     );
+    refused(with(Activation::SiluThenClamp { limit: 0.0 }), &["Experts", "limit", "got 0"]);
+    refused(with(Activation::Situ { gate_cap: 4.0, up_cap: -1.0 }), &["limit", "got -1"]);
     refused(
         with(Activation::SwigluOai { alpha: f64::INFINITY, limit: 7.0 }),
         &["Experts", "alpha", "got inf"],
     );
+}
+
+#[test]
+fn sparsemixer_options() {
+    let (logits, mixer) = (zeros(&[3, 4]), Router::sparsemixer(0.01));
+    refused(Router::sparsemixer(-1.0).route(&logits), &["jitter", "got -1"]);
+    refused(Router::sparsemixer(f64::NAN).route(&logits), &["jitter", "got NaN"]);
+    refused(mixer.route(&zeros(&[3, 1])), &["1 eligible", "got 2"]);
+    for router in [mixer.clone().renormalize(true), mixer.selection_bias(&zeros(&[4]))] {
+        refused(router.route(&logits), &["sparsemixer", "scale"]);
+    }
 }
 
 #[test]

@@ -96,7 +96,7 @@ fn a_missing_or_wrong_key_is_named() {
     }
     for (name, key, wrong) in [
         ("mixtral", "hidden_size", json!(0)),
-        ("mixtral", "hidden_act", json!("gelu")),
+        ("mixtral", "hidden_act", json!("mish")),
         ("qwen3_moe", "decoder_sparse_step", json!(0)),
         ("qwen3_moe", "norm_topk_prob", json!("yes")),
         ("deepseek_v2", "topk_method", json!("noaux_tc")),
@@ -119,7 +119,7 @@ fn keys_that_contradict_the_block_are_named() {
         ("mixtral", json!({"block_configs": [{}]}), ["block_configs", "cannot be honoured"]),
         ("deepseek_v3", json!({"use_grouped_topk": false}), ["use_grouped_topk", "deepseek_v3"]),
         ("deepseek_v3", json!({"n_group": null}), ["n_group is null", "1 or the default of 8"]),
-        ("gemma4", json!({"per_layer_config": {"1": {"rms_norm_eps": 1}}}), ["eps", "layer 1"]),
+        ("gemma4", json!({"per_layer_config": {"1": {"n_group": 2}}}), ["n_group", "layer 1"]),
         ("gemma4", json!({"per_layer_config": {"2": {"skip": ["mlp"]}}}), ["skip", "layer 2"]),
         ("qwen3_vl_moe", json!({"norm_topk_prob": false}), ["norm_topk", "outside text_config"]),
         ("qwen3_moe", json!({"text_config": {"hidden_act": "relu2"}}), ["relu2", "in text_config"]),
@@ -141,8 +141,7 @@ fn a_key_outside_text_config_is_no_default_for_the_text_model() -> Result<()> {
 
 #[test]
 fn what_cannot_be_got_right_is_refused_by_name() {
-    for (name, why) in [("phimoe", "sparsemixer"), ("deepseek_v4", "token id"), ("dbrx", "unknown")]
-    {
+    for (name, why) in [("kolibri1", "selection bias"), ("dbrx", "unknown")] {
         assert_refused(changed("mixtral", json!({"model_type": name})), &[name, why]);
     }
 }

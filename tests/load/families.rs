@@ -35,6 +35,31 @@ fn every_layout(name: &str) -> Result<()> {
     Ok(())
 }
 
+/// An absent key takes its default in transformers. `keys.json` shows that for the other cases.
+#[test]
+fn defaults_are_those_of_transformers() -> Result<()> {
+    let optional: Value =
+        serde_json::from_str(include_str!("../fixtures/models/optional_keys.json"))?;
+    let mut checked = 0;
+    for fixture in Fixture::all()? {
+        let mut fixture = fixture?;
+        let Some(sums) = fixture.case.get("default_sums").cloned() else { continue };
+        let remove = |fixture: &mut Fixture, keys: &Value| {
+            fixture
+                .text_keys()
+                .retain(|key, _| !keys.as_array().unwrap().contains(&key.as_str().into()));
+        };
+        remove(&mut fixture, &optional["options"]);
+        let sums = Tensor::new(serde_json::from_value::<Vec<f32>>(sums)?, CPU)?;
+        assert_close(&fixture.run(&fixture.load()?)?.sum(2)?.flatten_all()?, &sums, EXACT)?;
+        remove(&mut fixture, &optional["dense_layers"]);
+        check_dense_layers(&fixture.config()?, &fixture.case["default_has_experts"]);
+        checked += 1;
+    }
+    assert!(checked >= 50, "only {checked} cases have defaults");
+    Ok(())
+}
+
 /// What any layer promises, also where it wraps its experts in norms or projections.
 fn behaviour(name: &str) -> Result<()> {
     let fixture = Fixture::open(name)?;
@@ -75,7 +100,7 @@ fn gguf(name: &str) -> Result<()> {
     fixture.check(&layer, EXACT)?;
     let checkpoint = Checkpoint::open(fixture.folder.join("model.gguf"))?;
     fixture.check(&checkpoint.moe_layer(LAYER, CPU)?.unwrap(), EXACT)?;
-    assert_close(&layer.forward(fixture.xs())?, &fixture.load()?.forward(fixture.xs())?, EXACT)
+    assert_close(&fixture.run(&layer)?, &fixture.run(&fixture.load()?)?, EXACT)
 }
 
 /// A tensor that is absent is named, unless some models of the architecture do without it.
@@ -119,6 +144,31 @@ families! {
     deepseek_v2 deepseek_v3 kimi_k2 glm4_moe granitemoe granitemoeshared granitemoehybrid
     gpt_oss llama4 gemma4 nemotron_h nemotron_h_latent nemotron_h_biases
     minimax_m2 lfm2_moe ernie4_5_moe hunyuan_v1_moe
+}
+
+/// For families whose other tests would only repeat those of their parents.
+macro_rules! only {
+    ($tests:tt: $($name:ident)*) => {$(only!(@ $name $tests);)*};
+    (@ $name:ident [$($test:ident)*]) => {
+        mod $name {
+            families!(@ $name: $($test)*);
+        }
+    };
+}
+
+only!([every_layout gguf behaviour missing_tensors]: kimi_k3 step3p5 cohere2_moe inkling2 phimoe_published);
+only!([every_layout behaviour missing_tensors]: longcat_flash mistral_large4 aria);
+only!([every_layout gguf missing_tensors]: deepseek_v4 deepseek_v4_hashed);
+only! {
+    [every_layout gguf]:
+    afmoe bailing_hybrid bailing_moe bailing_moe_v2 beam deepseek_v32 dots1 dots3_note exaone_moe flint
+    glm4_moe_lite glm4v_moe glm5_next glm_moe_dsa granitemoe_swa hy_v3 hy_v4 inkling2_loop jamba
+    kimi_linear laguna mellum mimo_v2_flash minimax minimax_m3_vl qwen3_omni_moe qwen4_exp solar_open
+}
+only! {
+    [every_layout]:
+    axk2 cohere2_moe_sigmoid deepseek_ocr2 diffusion_gemma flex_olmo hy_v4_vl lara_mini minicpm5_moe
+    mistral4 openai_privacy_filter param2moe phimoe qwen4_moe sarvam_mla sarvam_moe unlimited_ocr
 }
 
 mod deepseek_v3_fp8 {

@@ -62,6 +62,13 @@ impl Fixture {
         MoeConfig::from_json(&self.config.to_string())
     }
 
+    /// The keys of the text model, however it is nested.
+    pub fn text_keys(&mut self) -> &mut serde_json::Map<String, Value> {
+        let levels = ["/thinker_config/text_config", "/text_config", ""];
+        let level = levels.into_iter().find(|level| self.config.pointer(level).is_some()).unwrap();
+        self.config.pointer_mut(level).unwrap().as_object_mut().unwrap()
+    }
+
     pub fn vb(&self, dtype: DType) -> VarBuilder<'static> {
         VarBuilder::from_tensors(self.tensors.clone(), dtype, CPU).pp(&self.prefix)
     }
@@ -128,10 +135,18 @@ impl Fixture {
         &self.outputs["xs"]
     }
 
+    /// The layer's output for `xs`, with the token ids if the case has any.
+    pub fn run(&self, layer: &MoeLayer) -> candle_core::Result<Tensor> {
+        match self.outputs.get("token_ids") {
+            Some(ids) => layer.forward_routed(self.xs(), &layer.route_tokens(self.xs(), ids)?),
+            None => layer.forward(self.xs()),
+        }
+    }
+
     /// Asserts that `layer` gives transformers' output.
     #[track_caller]
     pub fn check(&self, layer: &MoeLayer, bound: f64) -> Result<()> {
-        assert_close(&layer.forward(self.xs())?, &self.outputs["ys"], bound)
+        assert_close(&self.run(layer)?, &self.outputs["ys"], bound)
     }
 }
 

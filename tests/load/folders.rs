@@ -183,8 +183,8 @@ fn the_block_is_found_under_any_prefix() -> Result<()> {
         fixture.tensors.extend(moved("mtp.").into_keys().map(|name| (name, base.xs().clone())));
         fixture.tensors.insert("visual.layers.1.mlp.gate.weight".into(), base.xs().clone());
         fixture.check(&fixture.read()?, EXACT)?;
-        fixture.tensors.extend(moved("talker."));
-        assert_refused(fixture.read(), &["one block", "talker.layers.1.mlp"]);
+        fixture.tensors.extend(moved("critic."));
+        assert_refused(fixture.read(), &["one block", "critic.layers.1.mlp"]);
     }
     Ok(())
 }

@@ -146,9 +146,9 @@ fn wrong_metadata_is_named() -> Result<()> {
     let text = |text: &str| Some(Value::String(text.into()));
     for (key, value, words) in [
         ("general.architecture", None, &["missing key general.architecture"][..]),
-        ("general.architecture", text("phimoe"), &["phimoe", "sparsemixer"]),
-        ("general.architecture", text("deepseek4"), &["deepseek4", "not supported"]),
-        ("general.architecture", text("dbrx"), &["unknown architecture", "dbrx"]),
+        ("general.architecture", text("kolibri1"), &["kolibri1", "selection bias"]),
+        ("general.architecture", text("smallthinker"), &["smallthinker", "not supported"]),
+        ("general.architecture", text("novel"), &["unknown architecture", "novel"]),
         ("deepseek2.expert_used_count", None, &["missing key deepseek2.expert_used_count"]),
         ("deepseek2.expert_used_count", text("3"), &["expert_used_count", "whole number"]),
         ("deepseek2.expert_used_count", Some(Value::U32(0)), &["expected k"]),

@@ -13,6 +13,7 @@ mod gguf_writer;
 mod packed;
 mod packed_families;
 mod packed_refusals;
+mod parts;
 mod routing_keys;
 mod shards;
 mod unread;

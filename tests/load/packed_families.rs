@@ -1,7 +1,7 @@
 //! Every family with its matrices packed, against the same family in the floats that those hold.
 
 use anyhow::Result;
-use candle_core::{DType, Module, Tensor};
+use candle_core::{DType, Tensor};
 use candle_moe_ops::{Checkpoint, Format, MoeLayer, Projection};
 use candle_nn::{VarBuilder, VarMap};
 use serde_json::{Value, json};
@@ -39,7 +39,8 @@ fn nvfp4(seed: u64, dims: &[usize]) -> Result<Packed> {
 /// Makes every width in `config` whole blocks.
 fn widen(config: &mut Value) {
     for (key, value) in config.as_object_mut().unwrap() {
-        let is_width = key.ends_with("intermediate_size") || key.ends_with("latent_size");
+        let is_width =
+            ["intermediate_size", "latent_size", "expert_dim"].iter().any(|end| key.ends_with(end));
         match value {
             Value::Object(_) => widen(value),
             Value::Number(_) if key.ends_with("hidden_size") => *value = json!(HIDDEN),
@@ -53,9 +54,22 @@ fn widen(config: &mut Value) {
 #[test]
 fn every_family_takes_fp8_and_nvfp4_for_any_matrix() -> Result<()> {
     let xs = random(0, &[5, HIDDEN])?;
+    let token_ids = Tensor::arange(0u32, 5, CPU)?;
+    let run = |layer: &MoeLayer| layer.forward_routed(&xs, &layer.route_tokens(&xs, &token_ids)?);
     for fixture in Fixture::all()? {
         let mut fixture = fixture?;
-        if !fixture.config["quantization_config"].is_null() {
+        // The other cases of `blocks.py` store their matrices as an older family does.
+        let own = [
+            "aria",
+            "deepseek_v4_hashed",
+            "inkling2",
+            "longcat_flash",
+            "mistral_large4",
+            "step3p5",
+        ];
+        let is_repeat = fixture.case.get("default_sums").is_some()
+            && !own.iter().any(|name| fixture.folder.ends_with(name));
+        if is_repeat || !fixture.config["quantization_config"].is_null() {
             continue;
         }
         widen(&mut fixture.config);
@@ -72,15 +86,18 @@ fn every_family_takes_fp8_and_nvfp4_for_any_matrix() -> Result<()> {
                 .map(|(name, var)| (name.clone(), var.dims().to_vec())),
         );
         shapes.sort();
-        let is_transposed = ["gpt_oss", "llama4"]
+        let is_transposed = ["gpt_oss", "llama4", "aria"]
             .iter()
             .any(|family| fixture.config["model_type"].as_str().unwrap().starts_with(family));
         for (pack, format) in [(fp8 as fn(_, &_) -> _, Format::F8G128), (nvfp4, Format::NVFP4)] {
             let (mut floats, mut packed) = (Tensors::new(), Tensors::new());
             for (seed, (name, dims)) in (0..).step_by(3).zip(&shapes) {
-                if dims.len() < 2 || name.ends_with("bias") {
+                let is_table = name.ends_with("tid2eid");
+                if dims.len() < 2 || name.ends_with("bias") || is_table {
+                    let values = random(seed, dims)?;
+                    let values = if is_table { values.affine(3.0, 3.0)?.round()? } else { values };
                     for tensors in [&mut floats, &mut packed] {
-                        tensors.insert(name.clone(), random(seed, dims)?);
+                        tensors.insert(name.clone(), values.clone());
                     }
                     continue;
                 }
@@ -101,13 +118,13 @@ fn every_family_takes_fp8_and_nvfp4_for_any_matrix() -> Result<()> {
                 }
             }
             fixture.tensors = floats.clone();
-            let expected = fixture.load()?.forward(&xs)?;
+            let expected = run(&fixture.load()?)?;
             fixture.tensors = packed;
             for layer in fixture.every_way()? {
                 let layer = layer?.exact_activations(true);
                 let up = layer.experts().weights(Projection::Up).unwrap();
                 assert!(up.format() == format || up.dims().2 < HIDDEN, "{}", up.format());
-                assert_close(&layer.forward(&xs)?, &expected, EXACT)?;
+                assert_close(&run(&layer)?, &expected, EXACT)?;
             }
             let checkpoint = Checkpoint::open(fixture.save()?)?;
             for (name, floats) in &floats {

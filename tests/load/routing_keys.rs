@@ -137,7 +137,6 @@ fn a_key_that_transformers_saves_and_reads_is_honoured() -> Result<()> {
         ("", json!({"topk_group": 0})),
         ("deepseek_v2", json!({"n_routed_experts": 6})),
         ("ernie4_5_moe", json!({"moe_norm_min": 0.9})),
-        ("gemma4", json!({"per_layer_config": {"3": {"top_k_experts": 2}}})),
         ("gpt_oss", json!({"swiglu_limit": 0.0})),
         ("nemotron_h", json!({"moe_shared_expert_intermediate_size": 0})),
     ];
@@ -149,7 +148,7 @@ fn a_key_that_transformers_saves_and_reads_is_honoured() -> Result<()> {
             let is_saved = keys.keys().all(|key| family.keys().get(key).is_some());
             let is_odd = |value: &Value| {
                 let is_negative = value.to_string().contains('-');
-                is_negative || value.is_null() || value == "absent" || value == "gelu"
+                is_negative || value.is_null() || value == "absent"
             };
             let is_known =
                 refused.iter().any(|(name, keys)| family.name.contains(name) && keys == change);

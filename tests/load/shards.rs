@@ -27,29 +27,34 @@ fn saved(tensors: &Tensors) -> Result<ShardedVarBuilder<'static>> {
     mapped(file.path())
 }
 
+/// Kimi K3 norms the sum of its experts.
+fn splittable() -> Result<impl Iterator<Item = Result<Fixture>>> {
+    Ok(Fixture::all()?.filter(|each| !each.as_ref().is_ok_and(|it| it.folder.ends_with("kimi_k3"))))
+}
+
 /// Uneven shards of `count` experts must sum to `whole`.
 fn check_sum(
     whole: &MoeLayer,
-    xs: &Tensor,
+    fixture: &Fixture,
     count: usize,
     shard: impl Fn(usize, usize) -> candle_core::Result<MoeLayer>,
 ) -> Result<()> {
-    let expected = whole.forward(xs)?;
+    let expected = fixture.run(whole)?;
     let mut sum = expected.zeros_like()?;
     for (first, len) in [(0, 1), (1, 2), (3, count - 3)] {
-        sum = (sum + shard(first, len)?.forward(xs)?)?;
+        sum = (sum + fixture.run(&shard(first, len)?)?)?;
     }
     // A latent layer rounds each shard's sum on its way out, but only to F32.
     assert_close(&sum, &expected, 1e-12)?;
-    assert_eq!(values(&shard(0, count)?.forward(xs)?)?, values(&expected)?);
+    assert_eq!(values(&fixture.run(&shard(0, count)?)?)?, values(&expected)?);
     Ok(())
 }
 
 #[test]
 fn shards_of_every_family_and_layout_sum_to_the_layer() -> Result<()> {
-    for fixture in Fixture::all()? {
+    for fixture in splittable()? {
         let fixture = fixture?;
-        let (config, xs) = (fixture.config()?.layer(LAYER).unwrap(), fixture.xs());
+        let config = fixture.config()?.layer(LAYER).unwrap();
         let count = config.expert_count()?;
         let bytes = std::fs::read(fixture.folder.join("saved.safetensors"))?;
         let all =
@@ -59,14 +64,14 @@ fn shards_of_every_family_and_layout_sum_to_the_layer() -> Result<()> {
             let vb = mapped(&path)?.pp(prefix);
             for config in [config.clone(), config.clone().quantize(Format::F32)] {
                 let whole = MoeLayer::load(&config, all.clone())?;
-                check_sum(&whole, xs, count, |first, len| {
+                check_sum(&whole, &fixture, count, |first, len| {
                     MoeLayer::load_shard(&config, vb.clone(), first, len)
                 })?;
             }
         }
         if fixture.folder.join("model.gguf").exists() {
             let file = Gguf::open(fixture.folder.join("model.gguf"))?;
-            check_sum(&MoeLayer::from_gguf(&file, LAYER, CPU)?, xs, count, |first, len| {
+            check_sum(&MoeLayer::from_gguf(&file, LAYER, CPU)?, &fixture, count, |first, len| {
                 MoeLayer::from_gguf_shard(&file, LAYER, first, len, CPU)
             })?;
         }
@@ -76,12 +81,12 @@ fn shards_of_every_family_and_layout_sum_to_the_layer() -> Result<()> {
 
 #[test]
 fn a_checkpoints_ranks_sum_to_the_layer() -> Result<()> {
-    for fixture in Fixture::all()? {
+    for fixture in splittable()? {
         let fixture = fixture?;
         let (folder, gguf) = (fixture.save()?, fixture.folder.join("model.gguf"));
         for path in [folder.path(), &gguf].into_iter().filter(|path| path.exists()) {
             let whole = Checkpoint::open(path)?;
-            let expected = whole.moe_layer(LAYER, CPU)?.unwrap().forward(fixture.xs())?;
+            let expected = fixture.run(&whole.moe_layer(LAYER, CPU)?.unwrap())?;
             let (count, mut sum, mut next) =
                 (whole.expert_count(LAYER)?, expected.zeros_like()?, 0);
             for rank in 0..4 {
@@ -89,7 +94,7 @@ fn a_checkpoints_ranks_sum_to_the_layer() -> Result<()> {
                 let ids = shard.expert_ids(LAYER)?;
                 assert!(ids.start == next && (count / 4..=count.div_ceil(4)).contains(&ids.len()));
                 next = ids.end;
-                sum = (sum + shard.moe_layer(LAYER, CPU)?.unwrap().forward(fixture.xs())?)?;
+                sum = (sum + fixture.run(&shard.moe_layer(LAYER, CPU)?.unwrap())?)?;
             }
             assert_eq!(next, count);
             assert_close(&sum, &expected, 1e-12)?;
@@ -116,7 +121,7 @@ fn stacked_fp8_keeps_each_experts_scales() -> Result<()> {
     fixture.config["quantization_config"] =
         json!({"quant_method": "fp8", "weight_block_size": [2, 2]});
     let (config, vb) = (fixture.config()?, saved(&fixture.tensors)?.pp(&fixture.prefix));
-    check_sum(&fixture.load()?, fixture.xs(), 6, |first, len| {
+    check_sum(&fixture.load()?, &fixture, 6, |first, len| {
         MoeLayer::load_shard(&config, vb.clone(), first, len)
     })
 }
@@ -131,7 +136,7 @@ fn old_gguf_files_are_read_by_expert() -> Result<()> {
         }
     }
     let file = file.open()?;
-    check_sum(&MoeLayer::from_gguf(&file, LAYER, CPU)?, fixture.xs(), 6, |first, len| {
+    check_sum(&MoeLayer::from_gguf(&file, LAYER, CPU)?, &fixture, 6, |first, len| {
         MoeLayer::from_gguf_shard(&file, LAYER, first, len, CPU)
     })
 }

@@ -10,6 +10,8 @@ use candle_nn::{AdamW, Init, Optimizer, VarBuilder, VarMap};
 
 use crate::fixture::*;
 
+const FRESH: &str = "layer.block";
+
 fn filled(tensors: &Tensors, dtype: DType) -> Result<VarMap> {
     let map = VarMap::new();
     for (name, tensor) in tensors {
@@ -33,22 +35,29 @@ fn check_training(fixture: &Fixture, map: &VarMap, prefix: &str, dtype: DType) -
     let variables = map.data().lock().unwrap().clone();
     let mut optimiser = AdamW::new_lr(map.all_vars(), 0.05)?;
     for _ in 0..2 {
-        let before = layer.forward(xs)?;
+        let before = fixture.run(&layer)?;
         let gradients = (&before * random(0, xs.dims())?)?.sum_all()?.backward()?;
         for (name, variable) in &variables {
-            let only_picks = name.ends_with("correction_bias") || name.ends_with("expert_bias");
+            let only_picks =
+                ["correction_bias", "expert_bias", "router_bias", "gate.bias", "tid2eid"]
+                    .iter()
+                    .any(|end| name.ends_with(end));
             let gradient = gradients.get(variable).map(values).transpose()?;
             let moves = gradient.is_some_and(|each| each.iter().any(|&value| value != 0.0));
-            assert_eq!(moves, !only_picks, "{name}");
+            // Sparsemixer's weights are 1 unless logits nearly tie, and a fresh table has one expert.
+            let is_fixed = fixture.folder.ends_with("phimoe_published")
+                || (fixture.outputs.contains_key("token_ids") && prefix == FRESH);
+            let is_router = name.ends_with(".gate.weight") || name.ends_with(".router.weight");
+            assert!(moves != only_picks || (is_fixed && is_router), "{name}");
         }
         optimiser.step(&gradients)?;
         let copies = variables.iter().map(|(name, each)| Ok((name.clone(), each.detach().copy()?)));
         let copies = VarBuilder::from_tensors(copies.collect::<Result<_>>()?, dtype, CPU);
-        let expected = MoeLayer::load(&config, copies.pp(prefix))?.forward(xs)?;
+        let expected = fixture.run(&MoeLayer::load(&config, copies.pp(prefix))?)?;
         assert!(nmse(&before, &expected)? > 1e-3);
         // BF16 weights round the activations, which the paths with and without gradients do apart.
         assert_close(
-            &layer.forward(xs)?,
+            &fixture.run(&layer)?,
             &expected,
             if dtype == DType::F32 { EXACT } else { 3e-5 },
         )?;
@@ -64,7 +73,7 @@ fn unquantised() -> Result<impl Iterator<Item = Result<Fixture>>> {
 #[test]
 fn a_fresh_map_trains_in_every_family() -> Result<()> {
     for fixture in unquantised()? {
-        check_training(&fixture?, &VarMap::new(), "layer.block", DType::F32)?;
+        check_training(&fixture?, &VarMap::new(), FRESH, DType::F32)?;
     }
     Ok(())
 }

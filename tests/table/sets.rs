@@ -11,15 +11,18 @@ use support::reference;
 use crate::backend::Backend;
 use crate::inputs::{Random, Weights};
 
-pub const ACTIVATIONS: [Activation; 5] = [
+pub const ACTIVATIONS: [Activation; 8] = [
     Activation::Silu,
     Activation::GeluTanh,
     Activation::Relu2,
     Activation::ClampedSilu { limit: 1.25 },
     Activation::SwigluOai { alpha: 1.702, limit: 1.25 },
+    Activation::Gelu,
+    Activation::SiluThenClamp { limit: 0.75 },
+    Activation::Situ { gate_cap: 0.75, up_cap: 1.5 },
 ];
 
-/// Their names in the fixtures.
+/// The names of those that PyTorch's fixtures have. The models' fixtures have the rest.
 pub const ACTIVATION_NAMES: [&str; 5] =
     ["silu", "gelu_tanh", "relu2", "clamped_silu", "swiglu_oai"];
 

@@ -40,7 +40,8 @@ FN void finish_job(const Pass& pass, Thread t, const Job& job, bool valid, const
     NO_UNROLL for (u32 octet = 0; 8 * octet < count; octet++) {
         float picked[2][4];
         pick_octet(sums, octet, picked);
-        Floats<RESULTS> results[2];
+        // Of both pairs, one after the other.
+        Floats<2 * RESULTS> gates, ups;
         UNROLL for (u32 own = 0; own < 2; own++) {
             const float factor = job.pairs[pair_of(octet, own, t.lane)].factor;
             float values[4];
@@ -48,23 +49,26 @@ FN void finish_job(const Pass& pass, Thread t, const Job& job, bool valid, const
                 values[i] = picked[i / 2][i % 2 * 2 + own] * factor * scales[i / 2] + biases[i];
             }
             UNROLL for (u32 i = 0; i < RESULTS; i++) {
-                results[own].at[i] =
-                    FUSED ? apply_activation(pass, values[i], values[2 + i % 2]) : values[i];
+                gates.at[own * RESULTS + i] = values[i];
+                ups.at[own * RESULTS + i] = values[FUSED ? 2 + i % 2 : i];
             }
         }
+        if (FUSED) activate_all(pass, gates, ups);
         UNROLL for (u32 own = 0; own < 2; own++) {
             if (pair_of(octet, own, t.lane) >= count) continue;
             const u64 place = pass.out_offset + row +
                               job.pairs[pair_of(octet, own, t.lane)].pair * pass.out_stride;
+            Floats<RESULTS> results;
+            UNROLL for (u32 i = 0; i < RESULTS; i++) results.at[i] = gates.at[own * RESULTS + i];
             if (!FUSED && pass.activation.shape != NO_ACTIVATION) {
+                const Floats<RESULTS> given = results;
                 UNROLL for (u32 i = 0; i < RESULTS; i++) {
-                    float& value = results[own].at[i];
                     const bool stored = pass.gating == GATE_IN_OUTPUT && i < rows_left;
-                    value =
-                        apply_activation(pass, stored ? ((float*)out)[place + i] : value, value);
+                    if (stored) results.at[i] = ((float*)out)[place + i];
                 }
+                activate_all(pass, results, given);
             }
-            store_adjacent(out, pass.out_dtype, place, results[own], rows_left);
+            store_adjacent(out, pass.out_dtype, place, results, rows_left);
         }
     }
 }

@@ -47,7 +47,7 @@ struct ActivationArgs {
     DeviceRows gate, up, weights, grads;  // without a gate, `gate` is up as well
     u64 pairs;
     DeviceActivation activation;
-    u32 width, is_gated, unused;
+    u32 width, is_gated;
 };
 
 // The weighed activations or, with `grads`, the gradients of gate, up and the weights.

@@ -7,6 +7,8 @@ struct RouterGradientArgs {
     u64 tokens;
     u32 experts, k, scoring, renormalize;
     float scale;
+    u32 by_token;
+    float sparsemixer_gap;
     u32 unused;
 };
 
@@ -28,8 +30,11 @@ FN float log_slope(u32 scoring, float logit) {
     return 0.5f / ((1.0f + u) * (logit > 0.0f ? logit + u * ratio : ratio));
 }
 
-KERNEL(router_gradient, 128, 4, RouterGradientArgs, IN(1, u8, logits), IN(2, float, weights),
-       IN(3, u32, ids), IN(4, float, grads), OUT(5, float, out)) {
+#define ROUTER_GRADIENT_BUFFERS                                                     \
+    IN(1, u8, logits), IN(2, float, weights), IN(3, u32, ids), IN(4, float, grads), \
+        OUT(5, float, out)
+
+KERNEL(router_gradient, 128, 4, RouterGradientArgs, ROUTER_GRADIENT_BUFFERS) {
     const Thread t = THIS_THREAD;
     const u64 token = u64(t.block_x) * t.warps + t.warp;
     if (token >= args.tokens) return;
@@ -69,9 +74,10 @@ KERNEL(router_gradient, 128, 4, RouterGradientArgs, IN(1, u8, logits), IN(2, flo
     }
     warp_barrier();
 
-    // Ids are distinct, so no two lanes add to one entry.
+    // No two lanes may add to one entry, so one lane takes all of a table's ids, which may repeat.
+    if (args.by_token && t.lane > 0) return;
     const float mean = args.renormalize ? total / args.scale : 0.0f;
-    for (u32 slot = t.lane; slot < args.k && !is_constant; slot += WARP) {
+    for (u32 slot = t.lane; slot < args.k && !is_constant; slot += args.by_token ? 1u : (u32)WARP) {
         const float weight = weights[weights_start + slot * args.weights.step];
         if (weight == 0.0f) continue;
         const u32 expert = ids[ids_start + slot * args.ids.step];
@@ -80,5 +86,29 @@ KERNEL(router_gradient, 128, 4, RouterGradientArgs, IN(1, u8, logits), IN(2, flo
         const float grad = grads[grads_start + slot * args.grads.step];
         row[expert] +=
             weight * (grad - mean) * log_slope(args.scoring, logit_at(args, logits, start, expert));
+    }
+}
+
+// Each pick has a softmax of its own, whose denominator is the scale over its weight.
+KERNEL(sparsemixer_gradient, 128, 4, RouterGradientArgs, ROUTER_GRADIENT_BUFFERS) {
+    const Thread t = THIS_THREAD;
+    const u64 token = u64(t.block_x) * t.warps + t.warp;
+    if (token >= args.tokens) return;
+    const u64 start = row_start(args.logits, token), weights_start = row_start(args.weights, token);
+    const u64 ids_start = row_start(args.ids, token), grads_start = row_start(args.grads, token);
+    for (u32 e = t.lane; e < args.experts; e += WARP) {
+        float total = 0.0f;
+        for (u32 slot = 0; slot < args.k; slot++) {
+            const float weight = weights[weights_start + slot * args.weights.step];
+            const u32 pick = ids[ids_start + slot * args.ids.step];
+            if (weight == 0.0f || pick >= args.experts) continue;
+            const float top = logit_at(args, logits, start, pick);
+            const float share = sparsemixer_share(args.sparsemixer_gap, pick, top, e,
+                                                  logit_at(args, logits, start, e));
+            if (abs32(top) == infinity() || share == 0.0f) continue;
+            total += weight * grads[grads_start + slot * args.grads.step] *
+                     ((e == pick ? 1.0f : 0.0f) - share * (weight / args.scale));
+        }
+        out[token * args.experts + e] = total;
     }
 }

@@ -165,12 +165,26 @@ struct Pass {
     u32 out_dtype, gating;
     DeviceActivation activation;
     u32 row_blocks;  // blocks that cover the rows of one matrix
+    u32 unused;
 };
 
-FN float apply_activation(CONSTANT Pass& pass, float gate, float up) {
-    return activation_value(pass.activation, gate, up, pass.gating != UNGATED);
+// Replaces N gates with their activations. One branch for all lets their steps overlap.
+template <int N>
+FN void activate_all(CONSTANT Pass& pass, PRIVATE Floats<N>& gates, Floats<N> ups) {
+    const bool gated = pass.gating != UNGATED;
+    if (pass.activation.shape > RELU2) {
+        UNROLL for (int i = 0; i < N; i++) {
+            gates.at[i] = smooth_derivatives(pass.activation, gates.at[i], ups.at[i], gated).value;
+        }
+    } else if (pass.activation.shape != NO_ACTIVATION) {
+        UNROLL for (int i = 0; i < N; i++) {
+            gates.at[i] = gated_value(pass.activation, gates.at[i], ups.at[i], gated);
+        }
+    }
 }
 
 FN float activate(CONSTANT Pass& pass, float gate, float up) {
-    return pass.activation.shape == NO_ACTIVATION ? gate : apply_activation(pass, gate, up);
+    Floats<1> gates = {{gate}};
+    activate_all(pass, gates, Floats<1>{{up}});
+    return gates.at[0];
 }

@@ -118,7 +118,7 @@ FN void finish_tile(CONSTANT TileArgs& args, Thread t, Tile tile, DEVICE u8* out
         const u64 place = pass.out_offset + tile.pairs[index].pair * pass.out_stride + row;
         const float factor = tile.pairs[index].factor;
         const Words<4> first = sums[0], second = sums[fused ? WIDTH / 8 : 0];
-        Floats<4> values;
+        Floats<4> values, ups;
         UNROLL for (int i = 0; i < 4; i++) {
             float gate = bits_to_float(first.at[i]) * factor * scale + bias.at[i];
             float up = bits_to_float(second.at[i]) * factor * up_scale + up_bias.at[i];
@@ -126,8 +126,9 @@ FN void finish_tile(CONSTANT TileArgs& args, Thread t, Tile tile, DEVICE u8* out
                 up = gate;
                 gate = ((DEVICE float*)out)[place + i];
             }
-            values.at[i] = activate(pass, gate, up);
+            values.at[i] = gate, ups.at[i] = up;
         }
+        activate_all(pass, values, ups);
         store_adjacent(out, pass.out_dtype, place, values, count);
     }
 }

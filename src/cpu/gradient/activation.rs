@@ -48,10 +48,8 @@ pub(super) unsafe fn run<S: Simd>(
                                     s.store(&mut gates[at], activate(s, spec.activation, gate, up));
                                     continue;
                                 }
-                                let (grad, [value, by_gate, by_up]) = (
-                                    s.load(&grads[at]),
-                                    derivatives(s, (spec.activation, params), gate, up),
-                                );
+                                let (grad, [value, by_gate, by_up]) =
+                                    (s.load(&grads[at]), derivatives(s, params, gate, up));
                                 dot = s.mul_add(grad, value, dot);
                                 s.store(&mut gates[at], s.mul(grad, by_gate));
                                 s.store(&mut ups[at], s.mul(grad, by_up));

@@ -6,6 +6,7 @@
 use super::{BLANK, PIECE, Piece, for_rows, read, spans};
 use crate::cpu::buffer::{Buffer, Strided, row_of};
 use crate::cpu::math;
+use crate::cpu::router::sparsemixer;
 use crate::cpu::simd::{Lanes, Simd};
 use crate::spec::{RouterGradientSpec, Scoring};
 
@@ -100,6 +101,24 @@ unsafe fn one_token<S: Simd>(
     // SAFETY: the rows have E or k entries, and only ids in range are used.
     unsafe {
         let logit = |expert: usize| (logits.get(expert) as f32).max(f32::NEG_INFINITY);
+        if let Some(gap) = router.sparsemixer_gap {
+            // Each pick has a softmax of its own, whose denominator is the scale over its weight.
+            for slot in 0..router.k {
+                let (id, weight) = (ids.id(slot) as usize, weights.get(slot));
+                if !counts(id, weight) || logit(id).is_infinite() {
+                    continue;
+                }
+                let (own, unit) = (weight * grads.get(slot), weight / f64::from(router.scale));
+                for expert in 0..router.experts {
+                    let share = sparsemixer::share(gap, (id, logit(id)), (expert, logit(expert)));
+                    if share > 0.0 {
+                        let slope = f64::from(expert == id) - f64::from(share) * unit;
+                        out.set(expert, (out.get(expert) + own * slope) as f32);
+                    }
+                }
+            }
+            return;
+        }
         let mut total = 0.0;
         for slot in 0..router.k {
             if counts(ids.id(slot) as usize, weights.get(slot)) {
@@ -108,7 +127,9 @@ unsafe fn one_token<S: Simd>(
         }
 
         let is_softmax = router.scoring == Scoring::Softmax;
-        if is_softmax && router.renormalize && router.bias.is_none() && router.groups.is_none() {
+        let picks_by_logit =
+            router.bias.is_none() && router.groups.is_none() && router.lookup.is_none();
+        if is_softmax && router.renormalize && picks_by_logit {
             // Only the picked experts matter, and the first has the largest logit.
             let first = ids.id(0) as usize;
             if first < router.experts && logit(first).is_infinite() {

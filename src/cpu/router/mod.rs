@@ -1,12 +1,13 @@
 //! The router: each token's logits are read once, and ranked and weighed in cache.
 
 mod select;
+pub(super) mod sparsemixer;
 
 use super::buffer::{Buffer, row_of};
 use super::scratch::Vectors;
 use super::simd::{LANES, Lanes, Simd, floats, floats_mut};
 use super::{math, pool};
-use crate::spec::{GroupScore, Groups, RouterSpec, Scoring};
+use crate::spec::{GroupScore, Groups, LookupSpec, RouterSpec, Scoring};
 
 /// Logits in a job; one job runs without the pool.
 const JOB_LOGITS: usize = 4096;
@@ -17,6 +18,7 @@ const JOBS_PER_THREAD: usize = 8;
 /// Vectors of scores that are added in f32, which bounds the rounding error of their sum.
 const SUM_RUN: usize = 64;
 const NOTHING: f32 = f32::NEG_INFINITY;
+const NO_EXPERT: u32 = u32::MAX;
 
 /// Writes `spec.tokens * spec.k` F32 `weights` and U32 `ids`.
 ///
@@ -65,6 +67,9 @@ pub(super) unsafe fn run<S: Simd>(
                                 NOTHING,
                                 token.logits,
                             );
+                            if let Some(lookup) = &spec.lookup {
+                                look_up(lookup, buffers, t, spec.experts, token.best);
+                            }
                             token.route(s, spec);
                             let (weights, ids) =
                                 (weights.strided(t * spec.k, 1), ids.strided(t * spec.k, 1));
@@ -82,12 +87,34 @@ pub(super) unsafe fn run<S: Simd>(
     });
 }
 
+/// Fills `ids` with the table's for token `t`, and with [`NO_EXPERT`] where it has none in range.
+///
+/// # Safety
+/// `buffers` are the live storages of `lookup`, `t` is a token, and there are k `ids`.
+unsafe fn look_up(
+    lookup: &LookupSpec,
+    buffers: &[Buffer],
+    t: usize,
+    experts: usize,
+    ids: &mut [u32],
+) {
+    // SAFETY: the caller's promise.
+    let token = unsafe { row_of(buffers, &lookup.token_ids, t).id(0) };
+    let row = usize::try_from(token).ok().filter(|&row| row < lookup.vocabulary);
+    for (slot, id) in ids.iter_mut().enumerate() {
+        // SAFETY: the table has this row, of k entries.
+        let entry = row.map(|row| unsafe { row_of(buffers, &lookup.table, row).get(slot) });
+        *id =
+            entry.filter(|id| (0.0..experts as f64).contains(id)).map_or(NO_EXPERT, |id| id as u32);
+    }
+}
+
 /// Whether every expert's score is needed, and not only those of the picked ones.
 #[inline(always)]
 fn needs_scores(spec: &RouterSpec) -> bool {
     spec.bias.is_some()
         || spec.groups.is_some_and(|groups| groups.score == GroupScore::TopTwoSum)
-        || (spec.scoring == Scoring::Softmax && !spec.renormalize)
+        || (spec.scoring == Scoring::Softmax && !spec.renormalize && spec.sparsemixer_gap.is_none())
 }
 
 /// One token's working memory. Rows of experts are padded with `-inf`, or empty if not needed.
@@ -199,6 +226,7 @@ impl Token<'_> {
             }
         }
         match spec.groups {
+            None if spec.lookup.is_some() => {}
             None => {
                 let keys = if spec.bias.is_some() { &*self.scores } else { &*self.logits };
                 select::top(s, (keys, spec.experts), self.best, &mut self.spare);
@@ -211,8 +239,17 @@ impl Token<'_> {
 
         let mut picked_max = NOTHING;
         *self.picked.last_mut().expect("k is at least 1") = Lanes([NOTHING; LANES]);
-        for (picked, &id) in floats_mut(self.picked).iter_mut().zip(&*self.best) {
-            *picked = floats(self.logits)[id as usize];
+        let logits = &floats(self.logits)[..spec.experts];
+        if let Some(gap) = spec.sparsemixer_gap {
+            for (picked, &id) in floats_mut(self.picked).iter_mut().zip(&*self.best) {
+                let weight = sparsemixer::weight(gap, logits, id as usize) * spec.scale;
+                *picked = if weight.is_nan() { 0.0 } else { weight.clamp(f32::MIN, f32::MAX) };
+            }
+            return;
+        }
+        for ((slot, picked), id) in (0..).zip(floats_mut(self.picked)).zip(&mut *self.best) {
+            *picked = logits.get(*id as usize).copied().unwrap_or(NOTHING);
+            *id = if *id == NO_EXPERT { slot } else { *id };
             picked_max = if *picked > picked_max { *picked } else { picked_max };
         }
         let top = if spec.renormalize { picked_max.max(f32::MIN) } else { top };

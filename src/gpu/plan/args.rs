@@ -88,21 +88,17 @@ device_struct! {
         shape: u32,
         linear: f32,
         cubic: f32,
-        limit: f32,
+        gate_limit: f32,
+        up_limit: f32,
         shift: f32,
     }
 }
 
 impl DeviceActivation {
     pub fn new(activation: Activation) -> Self {
-        let ActivationParams { linear, cubic, limit, shift } = activation.params();
-        Self {
-            shape: if activation == Activation::Relu2 { 2 } else { 1 },
-            linear,
-            cubic,
-            limit,
-            shift,
-        }
+        let ActivationParams { shape, linear, cubic, gate_limit, up_limit, shift } =
+            activation.params();
+        Self { shape: shape as u32, linear, cubic, gate_limit, up_limit, shift }
     }
 }
 

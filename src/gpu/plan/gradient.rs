@@ -122,6 +122,9 @@ device_struct! {
         scoring: u32,
         renormalize: u32,
         scale: f32,
+        /// Ids may repeat within a token.
+        by_token: u32,
+        sparsemixer_gap: f32,
         unused: u32,
     }
 }
@@ -129,8 +132,10 @@ device_struct! {
 fn router(spec: &RouterGradientSpec, out: Buffer) -> Result<Launch> {
     let forward = &spec.forward;
     let inputs = [&forward.logits, &spec.weights, &spec.ids, &spec.grads];
+    let name =
+        if forward.sparsemixer_gap.is_some() { "sparsemixer_gradient" } else { "router_gradient" };
     Ok(Launch {
-        kernel: Kernel::new(&GRADIENT, "all", "router_gradient"),
+        kernel: Kernel::new(&GRADIENT, "all", name),
         grid: [forward.tokens.div_ceil(WARPS), 1, 1],
         threads: THREADS as u32,
         shared_bytes: 0,
@@ -145,6 +150,8 @@ fn router(spec: &RouterGradientSpec, out: Buffer) -> Result<Launch> {
             scoring: scoring_code(forward.scoring),
             renormalize: forward.renormalize.into(),
             scale: forward.scale,
+            by_token: forward.lookup.is_some().into(),
+            sparsemixer_gap: forward.sparsemixer_gap.unwrap_or(0.0),
             unused: 0,
         }),
         bindings: inputs.map(Binding::rows).into_iter().chain([Binding::Write(out)]).collect(),
@@ -161,7 +168,6 @@ device_struct! {
         activation: DeviceActivation,
         width: u32,
         is_gated: u32,
-        unused: u32,
     }
 }
 
@@ -183,7 +189,6 @@ fn activation(spec: &ActivationSpec, out: Buffer, of_weights: Buffer) -> Result<
             activation: DeviceActivation::new(spec.activation),
             width: check_size("columns", spec.width)?,
             is_gated: spec.gate.is_some().into(),
-            unused: 0,
         }),
         bindings: inputs.map(Binding::optional).into_iter().chain(outputs).collect(),
     })

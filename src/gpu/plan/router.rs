@@ -1,5 +1,5 @@
 //! The router: one launch, with a warp for each token, or a block for long rows and a large k. See
-//! `kernels/shared/router.h` and `router_wide.h`.
+//! `kernels/shared/router.h`, `router_wide.h` and `router_rules.h`.
 
 use candle_core::{DType, Result};
 
@@ -27,6 +27,17 @@ device_struct! {
     }
 }
 
+device_struct! {
+    struct RuleArgs {
+        router: RouterArgs,
+        table: DeviceRows,
+        token_ids: DeviceRows,
+        vocabulary: u64,
+        sparsemixer_gap: f32,
+        unused: u32,
+    }
+}
+
 const MOST_WARPS: usize = 4;
 /// What both vendors give a block without being asked for more.
 const SHARED_BYTES: usize = 32 << 10;
@@ -40,24 +51,38 @@ const SCRATCH_BYTES: usize = 64 << 20;
 
 pub(super) fn plan(spec: &RouterSpec, target: &Target) -> Result<Plan> {
     let mut plan = Plan::default();
-    let mut bindings = vec![Binding::rows(&spec.logits), Binding::optional(spec.bias.as_ref())];
+    let (mut bindings, lookup) = (vec![Binding::rows(&spec.logits)], spec.lookup.as_ref());
+    let rule = match (lookup, spec.sparsemixer_gap) {
+        (Some(lookup), _) => {
+            bindings.extend([&lookup.table, &lookup.token_ids].map(Binding::rows));
+            Some("router_by_token")
+        }
+        (None, Some(_)) => Some("sparsemixer"),
+        (None, None) => {
+            bindings.push(Binding::optional(spec.bias.as_ref()));
+            None
+        }
+    };
     for dtype in [DType::F32, DType::U32] {
         bindings.push(Binding::Write(plan.output(dtype, spec.tokens * spec.k)));
     }
     let (groups, keep) = spec.groups.map_or((0, 0), |groups| (groups.count, groups.keep));
     let warp_bytes = (spec.experts + groups + spec.k) * size_of::<u32>();
-    let (name, blocks, per_block, threads, shared_bytes) =
-        if warp_bytes <= SHARED_BYTES && spec.k.max(keep) <= MOST_WARP_SLOTS {
-            let warps = (SHARED_BYTES / warp_bytes).min(MOST_WARPS).min(spec.tokens).max(1);
-            let blocks = spec.tokens.div_ceil(warps).min(Target::MAX_GRID[0]);
-            ("router", blocks, warps, warps as u32 * WARP, warps * warp_bytes)
-        } else {
-            let bytes = [(spec.experts + groups) * size_of::<u32>(), spec.k * size_of::<u64>()];
-            let blocks = spec.tokens.min(SCRATCH_BYTES / (bytes[0] + bytes[1]));
-            bindings.extend(bytes.map(|bytes| Binding::Write(plan.scratch(blocks * bytes))));
-            let threads = target.threads(WIDE_THREADS);
-            ("router_wide", blocks, 1, threads as u32, DIGITS * (threads + 1) * size_of::<u32>())
-        };
+    let (name, blocks, per_block, threads, shared_bytes) = if let Some(name) = rule {
+        let warps = MOST_WARPS.min(spec.tokens).max(1);
+        let blocks = spec.tokens.div_ceil(warps).min(Target::MAX_GRID[0]);
+        (name, blocks, warps, warps as u32 * WARP, 0)
+    } else if warp_bytes <= SHARED_BYTES && spec.k.max(keep) <= MOST_WARP_SLOTS {
+        let warps = (SHARED_BYTES / warp_bytes).min(MOST_WARPS).min(spec.tokens).max(1);
+        let blocks = spec.tokens.div_ceil(warps).min(Target::MAX_GRID[0]);
+        ("router", blocks, warps, warps as u32 * WARP, warps * warp_bytes)
+    } else {
+        let bytes = [(spec.experts + groups) * size_of::<u32>(), spec.k * size_of::<u64>()];
+        let blocks = spec.tokens.min(SCRATCH_BYTES / (bytes[0] + bytes[1]));
+        bindings.extend(bytes.map(|bytes| Binding::Write(plan.scratch(blocks * bytes))));
+        let threads = target.threads(WIDE_THREADS);
+        ("router_wide", blocks, 1, threads as u32, DIGITS * (threads + 1) * size_of::<u32>())
+    };
     let args = RouterArgs {
         logits: DeviceRows::new(&spec.logits)?,
         bias: DeviceRows::optional(spec.bias.as_ref())?,
@@ -79,12 +104,23 @@ pub(super) fn plan(spec: &RouterSpec, target: &Target) -> Result<Plan> {
         },
         unused: 0,
     };
+    let args = match rule {
+        None => Args::new(&args),
+        Some(_) => Args::new(&RuleArgs {
+            router: args,
+            table: DeviceRows::optional(lookup.map(|lookup| &lookup.table))?,
+            token_ids: DeviceRows::optional(lookup.map(|lookup| &lookup.token_ids))?,
+            vocabulary: lookup.map_or(0, |lookup| lookup.vocabulary as u64),
+            sparsemixer_gap: spec.sparsemixer_gap.unwrap_or(0.0),
+            unused: 0,
+        }),
+    };
     plan.push(Launch {
         kernel: Kernel::new(&ROUTER, "all", name),
         grid: [blocks, 1, 1],
         threads,
         shared_bytes: shared_bytes as u32,
-        args: Args::new(&args),
+        args,
         bindings,
     });
     Ok(plan)

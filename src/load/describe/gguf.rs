@@ -3,21 +3,26 @@
 use candle_core::quantized::gguf_file::Value;
 use candle_core::{Result, bail};
 
-use crate::load::block::{Epilogue, Inputs, Matrices, Mlp, MoeBlock, Place};
-use crate::load::family::{Family, Grouping, SharedKind, SharedWidth, Stacking, Variant};
+use crate::load::block::{Epilogue, Inputs, LatentSpace, Matrices, Mlp, MoeBlock, Place};
+use crate::load::family::{
+    ActivationRule, Clamp, Family, GPT_OSS_ALPHA, GPT_OSS_LIMIT, Grouping, Picking, Renormalize,
+    SPARSEMIXER_JITTER, SharedWeight, SharedWidth, Stacking,
+};
+use crate::load::fitting::unknown_architecture;
 use crate::load::gguf::{Gguf, whole_number};
+use crate::load::model::{activation_named, clamped, situ};
 use crate::load::source::Source;
 use crate::ops::router::Router;
-use crate::spec::{GroupScore, Scoring};
+use crate::spec::{Activation, GroupScore, Scoring};
 
 /// Keys that change the block unless they are 0, and that no family here has.
-const OTHER_KEYS: [&str; 5] = [
-    "swiglu_clamp_exp",
-    "swiglu_clamp_shexp",
-    "hash_layer_count",
-    "expert_group_scale",
-    "experts_per_group",
-];
+const OTHER_KEYS: [&str; 3] =
+    ["expert_group_scale", "experts_per_group", "router_logit_softcapping"];
+/// The key of a latent space's width and the stem of its tensors, in Nemotron's and Kimi's spelling.
+const LATENT: [(&str, &str); 2] =
+    [("moe_latent_size", "ffn_latent"), ("expert_latent_length", "ffn_routed")];
+const SITU_BETA: &str = "activation.situ_beta";
+const NORM_EPS: &str = "attention.layer_norm_rms_epsilon";
 
 /// One layer of a GGUF file.
 pub(in crate::load) struct GgufLayer<'a> {
@@ -33,8 +38,10 @@ impl<'a> GgufLayer<'a> {
         let Some(Value::String(architecture)) = file.metadata("general.architecture") else {
             bail!("missing key general.architecture")
         };
-        Family::refuse_known("architecture", architecture)?;
-        let family = family.map_or_else(|| Family::of_architecture(architecture), Ok)?;
+        Family::refuse_known("architecture", architecture, family)?;
+        let Some(family) = family.or_else(|| Family::of_architecture(architecture)) else {
+            return Err(unknown_architecture(architecture, file));
+        };
         Ok(Self { file, architecture, family, index })
     }
 
@@ -78,42 +85,102 @@ impl<'a> GgufLayer<'a> {
 
     pub fn describe(&self) -> Result<MoeBlock> {
         let (family, (count, hidden)) = (self.family, self.sizes()?);
-        for key in OTHER_KEYS {
-            if let Some(value) = self.number(key)?.filter(|&value| value != 0.0) {
-                bail!("{}.{key} is {value}, which is not supported", self.architecture)
-            }
-        }
-        let is_gemma = family.variant == Variant::Gemma4;
+        OTHER_KEYS.into_iter().try_for_each(|key| self.refuse_unless_zero(key))?;
         let norms = ["ffn_gate_inp.scale", "pre_ffw_norm_2.weight"].map(|leaf| self.name(leaf));
-        let eps = is_gemma.then(|| self.required("attention.layer_norm_rms_epsilon", Self::number));
-        let shared = self.has_shared()?.then(|| self.mlp("shexp")).transpose()?;
-        let is_gated = family.shared.is_some_and(|shared| shared.kind == SharedKind::Gated);
-        let shared_gate = self.optional("ffn_gate_inp_shexp.weight", is_gated);
-        // The decoder layer's own norm, and Gemma's parallel MLP.
-        let beside = if is_gemma { &["norm", "gate", "up", "down"][..] } else { &["norm"] };
-        let beside = beside.iter().flat_map(|stem| {
-            ["weight", "bias", "scale"].map(|leaf| self.name(&format!("ffn_{stem}.{leaf}")))
+        let eps = family.input_norms.map(|_| self.required(NORM_EPS, Self::number));
+        let [routed_activation, shared_activation] = self.activations()?;
+        let shared =
+            self.has_shared()?.then(|| self.mlp("shexp", shared_activation)).transpose()?;
+        let weight = family.shared.map(|shared| shared.weight);
+        let shared_gate =
+            self.optional("ffn_gate_inp_shexp.weight", weight == Some(SharedWeight::Gate));
+        let averages_shared = shared.is_some() && weight == Some(SharedWeight::Average);
+        let others = ["ffn_norm"].iter().chain(family.gguf.others).flat_map(|stem| {
+            ["weight", "bias", "scale"].map(|leaf| self.name(&format!("{stem}.{leaf}")))
         });
-        let gate_bias = self.optional("ffn_gate_inp.bias", family.variant == Variant::GptOss);
+        let token_table = self.token_table()?;
+        // Hy3's has no suffix.
+        let bias = self
+            .optional("exp_probs_b", false)
+            .or(self.optional("exp_probs_b.bias", family.gguf.needs_selection_bias));
         Ok(MoeBlock {
             count,
             hidden,
-            gate: Matrices::linear(self.name("ffn_gate_inp.weight"), gate_bias),
-            router: self.router()?,
-            selection_bias: self.optional("exp_probs_b.bias", family.gguf.needs_selection_bias),
-            routed: self.mlp("exps")?,
+            gate: Matrices::linear(
+                self.name("ffn_gate_inp.weight"),
+                self.optional("ffn_gate_inp.bias", family.has_biases),
+            ),
+            router: self.router(if averages_shared { 0.5 } else { 1.0 })?,
+            selection_bias: bias.filter(|_| token_table.is_none()),
+            token_table,
+            routed: self.mlp("exps", routed_activation)?,
+            identity_experts: 0,
             shared_gate: shared_gate
                 .filter(|_| shared.is_some())
                 .map(|name| Matrices::linear(name, None)),
+            averages_shared,
             shared,
             latent: self.latent()?,
             norms: eps.transpose()?.map(|eps| (norms, eps)),
-            activation: family.activation.1,
-            weighs_input: family.variant == Variant::Llama4,
+            weighs_input: family.weighs_input,
             prefix: self.name(""),
             scope: vec![self.name("ffn_"), self.name("exp_probs_")],
-            unneeded: beside.collect(),
+            unneeded: others.collect(),
         })
+    }
+
+    fn refuse_unless_zero(&self, key: &str) -> Result<()> {
+        match self.number(key)?.filter(|&value| value != 0.0) {
+            Some(value) => {
+                bail!("{}.{key} is {value}, which this family does not have", self.architecture)
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Of the routed and of the shared experts.
+    fn activations(&self) -> Result<[Activation; 2]> {
+        let plain = match self.family.activation {
+            ActivationRule::Fixed(activation) => Some(activation),
+            ActivationRule::SwigluOai => {
+                Some(Activation::SwigluOai { alpha: GPT_OSS_ALPHA, limit: GPT_OSS_LIMIT })
+            }
+            ActivationRule::Named(_, name) => activation_named(name),
+            ActivationRule::SoftCaps => None,
+        };
+        let activation = match plain {
+            Some(activation) => self.refuse_unless_zero(SITU_BETA).and(Ok(activation))?,
+            None => situ(
+                self.required(SITU_BETA, Self::number)?,
+                self.number("activation.situ_linear_beta")?,
+            ),
+        };
+        let (clamp, [routed, shared]) =
+            (self.family.clamp, ["swiglu_clamp_exp", "swiglu_clamp_shexp"]);
+        let none = |key| self.refuse_unless_zero(key).and(Ok(None));
+        let limits = match clamp {
+            Clamp::None => [none(routed)?, none(shared)?],
+            Clamp::Before { is_shared: false } => [self.number(routed)?, none(shared)?],
+            Clamp::Before { is_shared: true } => {
+                [self.number(routed)?, self.number(shared)?.or(self.number(routed)?)]
+            }
+            Clamp::After => [self.number(routed)?, self.number(shared)?],
+        };
+        let activations = limits.map(|limit| clamped(activation, clamp, limit));
+        activations.iter().try_for_each(|each| each.check(self.architecture))?;
+        Ok(activations)
+    }
+
+    fn token_table(&self) -> Result<Option<(String, [usize; 2])>> {
+        if self.family.picking != Picking::ByTokenAtFirst {
+            return self.refuse_unless_zero("hash_layer_count").and(Ok(None));
+        }
+        if self.size("hash_layer_count")?.unwrap_or(0) <= self.index {
+            return Ok(None);
+        }
+        let name = self.name("ffn_gate_tid2eid.weight");
+        let ids = self.file.files().dims(&name)?.first().map_or(1, |&ids| ids.max(1));
+        Ok(Some((name, [ids, self.required("expert_used_count", Self::size)?])))
     }
 
     /// The architecture's `key`, or this layer's entry if it has one for each layer.
@@ -173,7 +240,8 @@ impl<'a> GgufLayer<'a> {
         (is_needed || self.has(leaf)).then(|| self.name(leaf))
     }
 
-    fn router(&self) -> Result<Router> {
+    /// Its weights are multiplied by `share` too.
+    fn router(&self, share: f64) -> Result<Router> {
         let stored = self.family.gguf;
         let function = self.size("expert_gating_func")?;
         let scoring = match function {
@@ -186,18 +254,24 @@ impl<'a> GgufLayer<'a> {
             Some(other) => bail!("expected expert_gating_func from 1 to 4, got {other}"),
         };
         let stated = self.value("expert_weights_norm", "a bool", |flag| flag.to_bool().ok())?;
-        let renormalize = function == Some(3) || stated.or(stored.renormalize).unwrap_or(false);
+        let is_of_picks = matches!(self.family.renormalize, Renormalize::ByKeyUnlessSoftmax)
+            && scoring == Scoring::Softmax;
+        let renormalize =
+            function == Some(3) || is_of_picks || stated.unwrap_or(stored.renormalize);
         let scale =
             self.number("expert_weights_scale")?.filter(|&scale| scale != 0.0).unwrap_or(1.0);
-        let mut router = Router::top_k(self.required("expert_used_count", Self::size)?)
-            .scoring(scoring)
-            .renormalize(renormalize)
-            .scale(scale);
+        let top_k = self.required("expert_used_count", Self::size)?;
+        let is_mixer = self.family.picking == Picking::Sparsemixer;
+        let router = match is_mixer {
+            true => Router::sparsemixer(SPARSEMIXER_JITTER),
+            false => Router::top_k(top_k).scoring(scoring).renormalize(renormalize),
+        };
+        let mut router = router.scale(scale * share);
         let mut drops_groups = false;
         if let Some(groups @ 2..) = self.size("expert_group_count")? {
-            // The file does not say how groups score. Only DeepSeek-V2 has both groups and softmax.
-            let score =
-                if scoring == Scoring::Softmax { GroupScore::Max } else { GroupScore::TopTwoSum };
+            // The file does not say how groups score. DeepSeek-V2 and V3 share an architecture.
+            let is_v2 = self.family.grouping == Grouping::ByMethod && scoring == Scoring::Softmax;
+            let score = if is_v2 { GroupScore::Max } else { GroupScore::TopTwoSum };
             let keep = self.required("expert_group_used_count", Self::size)?;
             drops_groups = keep != groups;
             if self.family.grouping != Grouping::None {
@@ -205,12 +279,15 @@ impl<'a> GgufLayer<'a> {
             }
         }
         // Where the architecture fixes a setting, llama.cpp would pass over a key that disagrees.
-        let fixed = stored.renormalize;
+        let fixed = (!stored.stores_renormalize).then_some(stored.renormalize);
         let conflicts = [
             ("expert_gating_func", !stored.stores_scoring && scoring != self.family.scoring),
             ("expert_weights_norm", fixed.is_some_and(|fixed| stated == Some(!fixed))),
             ("expert_gating_func", fixed == Some(false) && renormalize),
-            ("expert_weights_scale", fixed.is_some() && scale != 1.0),
+            // llama.cpp then adds the bias to the logits.
+            ("expert_gating_func", function == Some(3) && self.has("exp_probs_b.bias")),
+            ("expert_weights_scale", !stored.stores_scale && scale != 1.0),
+            ("expert_used_count", is_mixer && top_k != 2),
             ("expert_group_count", self.family.grouping == Grouping::None && drops_groups),
         ];
         if let Some((key, _)) = conflicts.iter().find(|(_, conflicts)| *conflicts) {
@@ -241,7 +318,7 @@ impl<'a> GgufLayer<'a> {
         Ok(["gate", "up", "down"].iter().any(is_present)
             || self.is_positive("expert_shared_count")?
             || match self.family.shared.map(|shared| shared.width) {
-                Some(SharedWidth::Routed | SharedWidth::Key(_)) => true,
+                Some(SharedWidth::Routed | SharedWidth::Key(_) | SharedWidth::Positive(_)) => true,
                 Some(SharedWidth::KeyOr(..)) => {
                     self.is_positive("expert_shared_feed_forward_length")?
                 }
@@ -249,12 +326,22 @@ impl<'a> GgufLayer<'a> {
             })
     }
 
-    fn latent(&self) -> Result<Option<(usize, [Matrices; 2])>> {
-        if !self.is_positive("moe_latent_size")? && !self.has("ffn_latent_down.weight") {
-            return Ok(None);
+    fn latent(&self) -> Result<Option<LatentSpace>> {
+        for (key, stem) in LATENT {
+            if self.is_positive(key)? || self.has(&format!("{stem}_down.weight")) {
+                let linears =
+                    ["down", "up"].map(|end| self.matrices(&format!("{stem}_{end}"), false));
+                let norm = self.optional(&format!("{stem}_norm.weight"), false);
+                let norm =
+                    norm.map(|name| Result::Ok((name, self.required(NORM_EPS, Self::number)?)));
+                return Ok(Some(LatentSpace {
+                    width: self.rows(&linears[0])?,
+                    linears,
+                    norm: norm.transpose()?,
+                }));
+            }
         }
-        let both = ["ffn_latent_down", "ffn_latent_up"].map(|stem| self.matrices(stem, false));
-        Ok(Some((self.rows(&both[0])?, both)))
+        Ok(None)
     }
 
     /// N, which is never 0: reading the matrices refuses any shape that does not fit.
@@ -268,7 +355,7 @@ impl<'a> GgufLayer<'a> {
     }
 
     fn epilogue(&self, stem: &str, needs_bias: bool) -> Epilogue {
-        let needs_scale = self.family.variant == Variant::Gemma4 && stem == "ffn_down_exps";
+        let needs_scale = self.family.expert_scale.is_some() && stem == "ffn_down_exps";
         let place = |leaf, is_needed| {
             self.optional(&format!("{stem}.{leaf}"), is_needed).map(|name| Self::place(stem, name))
         };
@@ -287,10 +374,16 @@ impl<'a> GgufLayer<'a> {
     }
 
     /// The routed (`exps`) or the shared (`shexp`) experts.
-    fn mlp(&self, set: &str) -> Result<Mlp> {
+    fn mlp(&self, set: &str, activation: Activation) -> Result<Mlp> {
         let stem = |projection: &str| format!("ffn_{projection}_{set}");
-        let needs_bias = self.family.variant == Variant::GptOss;
-        let (width, inputs) = if self.has(&format!("{}.weight", stem("gate_up"))) {
+        let needs_bias = self.family.has_biases;
+        let has = |projection| self.has(&format!("{}.weight", stem(projection)));
+        // Granite's newer files have the shared expert's gate in its up.
+        let is_in_up = set == "shexp" && self.architecture == "granite_swa" && !has("gate");
+        let (width, inputs) = if is_in_up {
+            let both = self.matrices(&stem("up"), false);
+            (self.rows(&both)?.div_ceil(2), Inputs::Fused { both, halves: Default::default() })
+        } else if has("gate_up") {
             let both = self.matrices(&stem("gate_up"), false);
             // Fused gate and up have one bias, or one each, and so for scales.
             let halves = ["gate", "up"].map(|half| {
@@ -300,7 +393,7 @@ impl<'a> GgufLayer<'a> {
             });
             (self.rows(&both)?.div_ceil(2), Inputs::Fused { both, halves })
         } else {
-            let is_gated = self.family.variant != Variant::Nemotron;
+            let is_gated = self.family.is_gated;
             let [gate, up] = ["gate", "up"].map(|name| self.matrices(&stem(name), needs_bias));
             let up_rows = self.rows(&up)?;
             // The gate is read first, so it sets the width that the others must have.
@@ -308,6 +401,6 @@ impl<'a> GgufLayer<'a> {
             (width, Inputs::Apart { gate: is_gated.then_some(gate), up })
         };
         let down = self.matrices(&stem("down"), needs_bias);
-        Ok(Mlp { width, inputs, down, stacking: Stacking::Rows, absence: None })
+        Ok(Mlp { width, inputs, down, stacking: Stacking::Rows, activation, absence: None })
     }
 }

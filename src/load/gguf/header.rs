@@ -31,9 +31,12 @@ pub(super) struct TensorInfo {
     /// Outermost first, as in candle.
     pub dims: Vec<usize>,
     pub type_id: u32,
-    /// Within the file. Empty if the type is no `Format`.
+    /// Within the file. Empty if the type is no `Format`, nor I32.
     pub bytes: Range<usize>,
 }
+
+/// GGUF's number for I32, in which DeepSeek-V4 has its table of experts by token id.
+pub(super) const I32_TYPE: u32 = 26;
 
 pub(super) struct Header {
     pub metadata: HashMap<String, Value>,
@@ -144,6 +147,7 @@ impl<R: Read> Reader<R> {
                 bail!("the file is corrupt: rows of shape {dims:?} are not whole {format} blocks")
             }
             Some(format) => format.row_bytes(len),
+            None if type_id == I32_TYPE => len.saturating_mul(size_of::<i32>()),
             None => 0,
         };
         Ok(TensorInfo { dims, type_id, bytes: offset..offset.saturating_add(size) })

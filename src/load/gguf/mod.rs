@@ -10,7 +10,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use candle_core::quantized::{QTensor, ggml_file::qtensor_from_ggml, gguf_file::Value};
-use candle_core::{Device, Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
 
 use self::parts::open_parts;
 use super::matrices::{Precision, read_whole};
@@ -23,8 +23,8 @@ use crate::weights::ExpertWeights;
 
 /// The GGUF types that are no [`Format`], so that errors can name them.
 #[rustfmt::skip]
-const OTHER_TYPES: [(u32, &str); 11] = [
-    (9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"),
+const OTHER_TYPES: [(u32, &str); 10] = [
+    (9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (27, "I64"), (28, "F64"),
     (34, "TQ1_0"), (35, "TQ2_0"), (41, "Q1_0"), (42, "Q2_0"),
 ];
 
@@ -73,7 +73,8 @@ pub(super) fn whole_number(value: &Value) -> Option<usize> {
 
 /// The type with GGUF's number `id`, or else its name.
 fn stored_type(id: u32) -> std::result::Result<StoredType, String> {
-    Format::from_gguf_type(id).map(StoredType::Format).ok_or_else(|| {
+    let integers = (id == header::I32_TYPE).then_some(StoredType::Other(DType::I32));
+    Format::from_gguf_type(id).map(StoredType::Format).or(integers).ok_or_else(|| {
         let other = OTHER_TYPES.iter().find(|(other, _)| *other == id);
         other.map_or_else(|| format!("number {id}"), |(_, name)| (*name).to_owned())
     })
@@ -159,7 +160,9 @@ impl Gguf {
     pub fn qtensor(&self, name: &str, device: &Device) -> Result<QTensor> {
         let op = "Gguf::qtensor";
         let stored = within(op, self.files().tensor(name))?;
-        let StoredType::Format(format) = stored.stored_type else { unreachable!("a GGUF type") };
+        let StoredType::Format(format) = stored.stored_type else {
+            bail!("{op}: tensor {name} is {}, which a QTensor cannot hold", stored.stored_type)
+        };
         let Some(dtype) = format.ggml_dtype() else {
             bail!("{op}: tensor {name} is {format}, which a QTensor cannot hold; use Gguf::experts")
         };

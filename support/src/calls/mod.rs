@@ -273,6 +273,9 @@ fn experts(draw: &mut Draw) -> Result<()> {
         Activation::Relu2,
         Activation::ClampedSilu { limit: 0.5 },
         Activation::SwigluOai { alpha: 1.702, limit: 0.5 },
+        Activation::Gelu,
+        Activation::SiluThenClamp { limit: 0.5 },
+        Activation::Situ { gate_cap: 0.5, up_cap: f64::INFINITY },
     ]);
     let set = set?.activation(activation);
     let (gate, up, down) = (expected.get(2).cloned(), expected[0].clone(), expected[1].clone());

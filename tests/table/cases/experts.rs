@@ -161,7 +161,7 @@ fn empty_inputs(backend: &Backend, format: Format) -> Result<()> {
 
 /// Gates far into both tails of each activation, and products that no f16 could hold.
 fn large_intermediates(backend: &Backend, format: Format) -> Result<()> {
-    for (activation, tokens) in ACTIVATIONS.into_iter().zip([4, 20, 4, 20, 4]) {
+    for (activation, tokens) in ACTIVATIONS.into_iter().zip([4, 20].into_iter().cycle()) {
         // Past a clamp, only the few values near zero matter, and rounding moves those far.
         let exact = !ACTIVATIONS[..3].contains(&activation);
         let set =

@@ -18,7 +18,7 @@ pub fn cases() -> Vec<Vec<Case>> {
             infinite_logits_share_a_softmax, weights_stay_finite, non_finite_bias,
             every_type_and_layout, no_tokens, repeats_bit_for_bit,
             random_shapes_layouts_and_options, every_k_in_every_order, a_vocabulary,
-            a_long_peaked_row, many_picks_with_every_option,
+            a_long_peaked_row, many_picks_with_every_option, sparsemixer,
         ],
         cases![Speed; many_tokens],
         cases![BatchInvariance; tokens_do_not_depend_on_the_batch],
@@ -36,7 +36,8 @@ pub fn variants(k: usize) -> impl Iterator<Item = Options> {
 }
 
 pub fn build(backend: &Backend, options: &Options, view: View) -> Result<Router> {
-    let mut router = Router::top_k(options.k).scoring(options.scoring);
+    let plain = Router::top_k(options.k).scoring(options.scoring);
+    let mut router = options.sparsemixer.map_or(plain, Router::sparsemixer);
     if let Some(bias) = &options.bias {
         router = router.selection_bias(&view.of(backend, &tensor(bias, bias.len(), F32)?)?);
     }
@@ -103,6 +104,25 @@ fn logits(random: &mut Random, options: &Options, dims: &[usize], dtype: DType) 
 fn check_random(backend: &Backend, options: &Options, tokens: usize, experts: usize) -> Result<()> {
     let logits = logits(&mut Random::new(experts as u64), options, &[tokens, experts], F32)?;
     check_in(backend, options, &logits, View::Contiguous).map(drop)
+}
+
+fn sparsemixer(backend: &Backend) -> Result<()> {
+    let mut random = Random::new(9);
+    for (jitter, experts) in [(0.01, 16), (0.2, 2), (0.2, 45), (0.7, 16), (0.0, 5)] {
+        let options = Options { scale: 1.5, ..Options::sparsemixer(jitter) };
+        let dtype = random.pick(backend.float_types());
+        let logits = logits(&mut random, &options, &[3, 3, experts], dtype)?;
+        check_in(backend, &options, &logits, random.pick(&VIEWS))?;
+    }
+    let rows = [
+        [1., 1., 1., 0.9],
+        [0., 0., -1., 0.],
+        [-3., -3.1, -9., NAN],
+        [INF, 1., INF, 0.9],
+        [NAN, 2., -INF, NAN],
+        [-INF; 4],
+    ];
+    rows.iter().try_for_each(|row| check_row(backend, &Options::sparsemixer(0.1), row).map(drop))
 }
 
 fn bias(experts: usize) -> Option<Vec<f64>> {
@@ -436,6 +456,7 @@ fn random_shapes_layouts_and_options(backend: &Backend) -> Result<()> {
             bias: random.chance(0.5).then(|| random.normals(count * size, 0.3)),
             groups: keep.map(|keep| (count, keep, random.pick(&GROUP_SCORES))),
             scale: random.pick(&[1.0, 2.5]),
+            sparsemixer: None,
         };
         let mut dims: Vec<_> = (0..random.between(0, 3)).map(|_| random.between(1, 3)).collect();
         dims.push(count * size);

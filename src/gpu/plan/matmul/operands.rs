@@ -201,6 +201,7 @@ device_struct! {
         gating: u32,
         activation: DeviceActivation,
         pub row_blocks: u32,
+        unused: u32,
     }
 }
 
@@ -254,6 +255,7 @@ impl<'a> Product<'a> {
                 Gate::InOutput => 2,
             },
             activation: self.activation.map_or(DeviceActivation::zeroed(), DeviceActivation::new),
+            unused: 0,
             row_blocks: self.matrices.n.div_ceil(block_rows) as u32,
         }
     }

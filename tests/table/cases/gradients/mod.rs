@@ -3,6 +3,7 @@
 pub(super) mod checks;
 mod experts;
 mod layer;
+mod loaded;
 mod mul_mat_id;
 mod pytorch;
 mod router;
@@ -18,6 +19,7 @@ pub fn cases() -> Vec<Vec<Case>> {
         mul_mat_id::cases,
         experts::cases,
         layer::cases,
+        loaded::cases,
         pytorch::cases,
     ];
     areas.into_iter().flat_map(|cases| cases()).collect()

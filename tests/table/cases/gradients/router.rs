@@ -16,7 +16,7 @@ pub fn cases() -> Vec<Vec<Case>> {
     vec![cases![Nothing;
         router_with_every_scoring, router_with_random_options, router_whose_scores_underflow,
         router_of_non_finite_logits, router_of_nothing, router_whose_ids_are_overwritten,
-        router_of_a_long_peaked_row,
+        router_of_a_long_peaked_row, sparsemixer,
     ]]
 }
 
@@ -73,11 +73,24 @@ fn router_with_random_options(backend: &Backend) -> Result<()> {
             bias: random.chance(0.5).then(|| random.normals(24, 0.1)),
             groups: random.pick(&[None, Some((4, 2, score))]),
             scale: random.pick(&[1.0, 2.5, -0.5]),
+            sparsemixer: None,
         };
         let dtype = random.pick(backend.float_types());
         check(backend, random.pick(&VIEWS), &options, random.normal(&[8, 24], 1.5, dtype)?)
             .map(drop)
     })
+}
+
+fn sparsemixer(backend: &Backend) -> Result<()> {
+    let mut random = Random::new(2);
+    for (jitter, experts, view) in [(0.1, 16, VIEWS[1]), (0.3, 40, VIEWS[2]), (0.7, 3, VIEWS[0])] {
+        let options = reference::Router { scale: 1.5, ..reference::Router::sparsemixer(jitter) };
+        check(backend, view, &options, random.normal(&[20, experts], 2.0, F32)?)?;
+    }
+    let logits = tensor(&[1.4, NAN, -INF, 1.5, -INF, -INF, -INF, -INF], (2, 4), F32)?;
+    all_zero(
+        &check(backend, View::Contiguous, &reference::Router::sparsemixer(0.1), logits)?.get(1)?,
+    )
 }
 
 fn router_whose_scores_underflow(backend: &Backend) -> Result<()> {

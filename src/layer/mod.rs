@@ -1,11 +1,14 @@
 //! The MoE layer: a gate projection, a router and experts. It owns no kernel.
 
-use candle_core::{D, DType, Device, Module, Result, Tensor, bail};
+pub(crate) mod parts;
 
+use candle_core::{DType, Device, Module, Result, Tensor, bail};
+
+use self::parts::{Latent, Parts};
 use crate::nn::Linear;
 use crate::ops::experts::{Experts, Projection};
 use crate::ops::router::{Router, Routing};
-use crate::spec::{check_device, count_tokens};
+use crate::spec::{ID_TYPES, TokenLookup, check_device, check_dims, check_dtype, count_tokens};
 use crate::tensors::copy;
 
 const OP: &str = "MoeLayer";
@@ -34,40 +37,7 @@ pub struct MoeLayer {
     router: Router,
     experts: Experts,
     shared: Option<(Experts, Option<Linear>)>,
-    norms: Option<InputNorms>,
-    latent: Option<Latent>,
-}
-
-/// Gemma 4's RMS norms: the router and the experts each read the input through their own.
-#[derive(Clone, Debug)]
-struct InputNorms {
-    /// `[H]`, both.
-    router: Tensor,
-    experts: Tensor,
-    eps: f64,
-}
-
-impl InputNorms {
-    /// F32 `xs` over its root mean square, times `weight`. candle's fused norm would wake a second
-    /// thread pool, and would drop a gradient in silence.
-    fn apply(&self, xs: &Tensor, weight: &Tensor) -> Result<Tensor> {
-        // candle's GPU kernels cannot take an empty tensor.
-        if xs.elem_count() == 0 {
-            return Ok(xs.clone());
-        }
-        let root = (xs.sqr()?.mean_keepdim(D::Minus1)? + self.eps)?.sqrt()?;
-        // The weight may share a variable's storage, so a cast at load time would go stale.
-        xs.broadcast_div(&root)?.broadcast_mul(&weight.to_dtype(DType::F32)?)
-    }
-}
-
-/// Nemotron's projections into and out of the narrower space in which its routed experts work.
-#[derive(Clone, Debug)]
-pub(crate) struct Latent {
-    /// `[L, H]`.
-    pub down: Linear,
-    /// `[H, L]`.
-    pub up: Linear,
+    parts: Parts,
 }
 
 /// What [`MoeLayer::shared`] takes as a gate: `None`, an [`nn::Linear`](Linear), or a
@@ -127,18 +97,18 @@ impl MoeLayer {
     /// If the shapes or devices disagree, `experts` are fewer than E and are no shard, or the
     /// router's options do not fit E experts.
     pub fn new(gate: impl Into<Linear>, router: Router, experts: Experts) -> Result<Self> {
-        Self::with_latent(gate.into(), router, experts, None)
+        Self::with_parts(gate.into(), router, experts, Parts::default())
     }
 
-    /// [`new`](Self::new), for `experts` that may work in a `latent` space whose shapes fit them.
-    pub(crate) fn with_latent(
+    /// [`new`](Self::new), with a family's other `parts`.
+    pub(crate) fn with_parts(
         gate: Linear,
         router: Router,
         experts: Experts,
-        latent: Option<Latent>,
+        parts: Parts,
     ) -> Result<Self> {
         let up = experts.up();
-        let hidden = latent.as_ref().map_or(Ok(up), |latent| latent.down.matrix())?.dims().2;
+        let hidden = parts.latent.as_ref().map_or(Ok(up), |latent| latent.down.matrix())?.dims().2;
         let (gate, count) = checked_gate("a gate", gate, hidden, up.stored())?;
         if experts.ids().end > count {
             bail!(
@@ -146,18 +116,17 @@ impl MoeLayer {
                 experts.ids()
             )
         }
-        experts.check_covers(OP, "the gate's rows", count)?;
-        router.check(OP, count, up.stored())?;
-        Ok(Self { count, hidden, gate, router, experts, shared: None, norms: None, latent })
+        if parts.identity.is_none() {
+            experts.check_covers(OP, "the gate's rows", count)?;
+        }
+        let layer = Self { count, hidden, gate, router, experts, shared: None, parts };
+        layer.check_router(OP, &layer.router)?;
+        Ok(layer)
     }
 
-    /// Gives the router and the experts RMS norms with these weights `[H]`. The router's
-    /// input is also divided by the root of H.
-    pub(crate) fn input_norms(self, router: Tensor, experts: Tensor, eps: f64) -> Result<Self> {
-        if !(eps.is_finite() && eps >= 0.0) {
-            bail!("{OP}: expected a finite RMS norm epsilon of 0 or more, got {eps}")
-        }
-        Ok(Self { norms: Some(InputNorms { router, experts, eps }), ..self })
+    fn check_router(&self, op: &str, router: &Router) -> Result<()> {
+        router.check(op, self.count, self.experts.up().stored())?;
+        self.parts.token_table.iter().try_for_each(|table| router.check_table(op, table))
     }
 
     /// Adds the output of one `expert` (E = 1) that every token passes through, times the sigmoid
@@ -196,28 +165,66 @@ impl MoeLayer {
         Ok(Self { experts: self.experts.adapter(projection, a, b, scale)?, ..self })
     }
 
-    /// Sets [`ExpertWeights::exact_activations`] on the routed experts, and on the shared expert
+    /// Sets [`Experts::exact_activations`] on the routed experts, and on the shared expert
     /// and the latent projections that the layer has by now. Gates and LoRA are always exact.
     #[must_use]
     pub fn exact_activations(self, exact: bool) -> Self {
         let shared = self.shared.map(|(expert, gate)| (expert.exact_activations(exact), gate));
-        let latent = self.latent.map(|Latent { down, up }| Latent {
+        let latent = self.parts.latent.map(|Latent { down, norm, up }| Latent {
+            norm,
             down: down.exact_activations(exact),
             up: up.exact_activations(exact),
         });
-        Self { experts: self.experts.exact_activations(exact), shared, latent, ..self }
+        let parts = Parts { latent, ..self.parts };
+        Self { experts: self.experts.exact_activations(exact), shared, parts, ..self }
     }
 
     /// Projects `xs` `[.., H]` to F32 logits and routes them.
     ///
     /// # Errors
-    /// If the shape, type or device of `xs` does not fit.
+    /// If the shape, type or device of `xs` does not fit, or the layer needs
+    /// [token ids](Self::route_tokens).
     pub fn route(&self, xs: &Tensor) -> Result<Routing> {
-        let Some(norms) = &self.norms else {
-            return self.router.route(&self.gate.project(OP, xs)?);
-        };
-        let weight = (norms.router.to_dtype(DType::F32)? / (self.hidden as f64).sqrt())?;
-        self.router.route(&self.gate.project(OP, &norms.apply(&self.widened(xs)?, &weight)?)?)
+        if self.parts.token_table.is_some() {
+            bail!(
+                "{OP}: this layer routes by token id: call route_tokens, and pass its result to \
+                 forward_routed"
+            )
+        }
+        self.router.route(&self.logits(xs)?)
+    }
+
+    /// As [`route`](Self::route), for any layer. DeepSeek-V4's first layers need this: a table gives
+    /// the experts of each token id, and the router only weighs them. Other layers ignore the ids.
+    ///
+    /// `token_ids` are U32, I32 or I64, in the shape of `xs` without H. Experts from a table come in
+    /// its order. An id that is not in the table gets zero weights, since a GPU could not refuse it
+    /// without reading it back.
+    ///
+    /// ```
+    /// # use candle_core::{Result, Tensor};
+    /// fn forward(layer: &candle_moe_ops::MoeLayer, xs: &Tensor, ids: &Tensor) -> Result<Tensor> {
+    ///     layer.forward_routed(xs, &layer.route_tokens(xs, ids)?)
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    /// If a shape, type or device does not fit.
+    pub fn route_tokens(&self, xs: &Tensor, token_ids: &Tensor) -> Result<Routing> {
+        let op = "MoeLayer::route_tokens";
+        let tokens = count_tokens(op, xs, self.hidden)?;
+        if token_ids.dims() != [tokens] {
+            check_dims(op, "token ids", token_ids, &xs.dims()[..xs.rank() - 1])?;
+        }
+        check_dtype(op, "token ids", token_ids, ID_TYPES)?;
+        check_device(op, "token ids", token_ids, xs)?;
+        let lookup = |table| TokenLookup { table, token_ids: token_ids.clone() };
+        self.router.route_by(&self.logits(xs)?, self.parts.token_table.clone().map(lookup))
+    }
+
+    fn logits(&self, xs: &Tensor) -> Result<Tensor> {
+        let Some([norm, _]) = &self.parts.input_norms else { return self.gate.project(OP, xs) };
+        self.gate.project(OP, &norm.apply(&self.widened(xs)?, (self.hidden as f64).sqrt())?)
     }
 
     /// The layer's output for a given `routing` `[.., k]`, shared expert included.
@@ -229,13 +236,20 @@ impl MoeLayer {
         if let Some(choices) = routing.choices().filter(|&choices| choices > count) {
             bail!("{OP}: expected a routing among {count} experts, got logits for {choices}")
         }
-        let ys = match (&self.norms, &self.latent) {
-            (None, None) => return self.mix(xs, routing),
-            (None, Some(_)) => self.mix(&self.widened(xs)?, routing)?,
-            (Some(norms), _) => {
-                self.mix(&norms.apply(&self.widened(xs)?, &norms.experts)?, routing)?
-            }
-        };
+        let Parts { input_norms, latent, identity, .. } = &self.parts;
+        if input_norms.is_none() && latent.is_none() && identity.is_none() {
+            return self.mix(xs, routing);
+        }
+        let mut wide = self.widened(xs)?;
+        if let Some([_, norm]) = input_norms {
+            wide = norm.apply(&wide, 1.0)?;
+        }
+        let mut ys = self.mix(&wide, routing)?;
+        // Like a shared expert, they belong to the first shard.
+        let has_identity = self.experts.ids().contains(&0) && xs.elem_count() > 0;
+        if let Some(identity) = identity.as_ref().filter(|_| has_identity) {
+            ys = (ys + identity.forward(&wide, routing)?)?;
+        }
         copy::to_dtype(&ys, xs.dtype())
     }
 
@@ -251,11 +265,13 @@ impl MoeLayer {
         let shared = self.shared.as_ref().filter(|_| self.experts.ids().contains(&0));
         let gate = shared.and_then(|(_, gate)| gate.as_ref());
         let logits = gate.map(|gate| gate.project(OP, xs)).transpose()?;
-        let Some(Latent { down, up }) = &self.latent else {
+        let Some(Latent { down, norm, up }) = &self.parts.latent else {
             let shared = shared.map(|(expert, _)| (expert, logits.as_ref()));
             return self.experts.forward_with(xs, routing, shared);
         };
-        let routed = up.project(OP, &self.experts.forward(&down.project(OP, xs)?, routing)?)?;
+        let sum = self.experts.forward_with(&down.project(OP, xs)?, routing, None)?;
+        let routed =
+            up.project(OP, &norm.iter().try_fold(sum, |sum, norm| norm.apply(&sum, 1.0))?)?;
         let Some((expert, _)) = shared.filter(|_| routed.elem_count() > 0) else {
             return Ok(routed);
         };
@@ -288,7 +304,7 @@ impl MoeLayer {
     /// # Errors
     /// If its options do not fit the layer's E experts, or its selection bias is on another device.
     pub fn with_router(self, router: Router) -> Result<Self> {
-        router.check("MoeLayer::with_router", self.count, self.experts.up().stored())?;
+        self.check_router("MoeLayer::with_router", &router)?;
         Ok(Self { router, ..self })
     }
 
@@ -306,13 +322,6 @@ impl MoeLayer {
             let gate = gate.as_ref().map(|gate| gate.to_device(device)).transpose()?;
             Result::Ok((expert.to_device(device)?, gate))
         });
-        let norms = self.norms.as_ref().map(|InputNorms { router, experts, eps }| {
-            let (router, experts) = (router.to_device(device)?, experts.to_device(device)?);
-            Result::Ok(InputNorms { router, experts, eps: *eps })
-        });
-        let latent = self.latent.as_ref().map(|Latent { down, up }| {
-            Result::Ok(Latent { down: down.to_device(device)?, up: up.to_device(device)? })
-        });
         Ok(Self {
             count: self.count,
             hidden: self.hidden,
@@ -320,8 +329,7 @@ impl MoeLayer {
             router: self.router.to_device(device)?,
             experts: self.experts.to_device(device)?,
             shared: shared.transpose()?,
-            norms: norms.transpose()?,
-            latent: latent.transpose()?,
+            parts: self.parts.to_device(device)?,
         })
     }
 }

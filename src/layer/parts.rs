@@ -1,0 +1,109 @@
+//! The parts of a layer that only some families have.
+
+use std::ops::Range;
+
+use candle_core::{D, DType, Device, Result, Tensor, bail};
+
+use super::OP;
+use crate::nn::Linear;
+use crate::ops::experts::Experts;
+use crate::ops::router::Routing;
+use crate::spec::Activation;
+use crate::weights::ExpertWeights;
+
+/// What some families have beside a gate, a router and experts. Their shapes fit the layer.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Parts {
+    /// The router's and the experts' own norms of the input, as in Gemma 4. The router's input is
+    /// also divided by the root of H.
+    pub input_norms: Option<[RmsNorm; 2]>,
+    pub latent: Option<Latent>,
+    /// The gate's last rows may be for experts that give back their input.
+    pub identity: Option<IdentityExperts>,
+    /// The experts of each token id, as floats `[V, k]`. The router then only weighs them.
+    pub token_table: Option<Tensor>,
+}
+
+impl Parts {
+    pub(super) fn to_device(&self, device: &Device) -> Result<Self> {
+        let norms = self.input_norms.as_ref().map(|[router, experts]| {
+            Result::Ok([router.to_device(device)?, experts.to_device(device)?])
+        });
+        let latent = self.latent.as_ref().map(|Latent { down, norm, up }| {
+            let norm = norm.as_ref().map(|norm| norm.to_device(device)).transpose()?;
+            Result::Ok(Latent { down: down.to_device(device)?, norm, up: up.to_device(device)? })
+        });
+        let identity = self.identity.as_ref().map(|identity| identity.0.to_device(device));
+        Ok(Self {
+            input_norms: norms.transpose()?,
+            latent: latent.transpose()?,
+            identity: identity.transpose()?.map(IdentityExperts),
+            token_table: self.token_table.as_ref().map(|ids| ids.to_device(device)).transpose()?,
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct RmsNorm {
+    weight: Tensor,
+    eps: f64,
+}
+
+impl RmsNorm {
+    pub fn new(weight: Tensor, eps: f64) -> Result<Self> {
+        if !(eps.is_finite() && eps >= 0.0) {
+            bail!("{OP}: expected a finite RMS norm epsilon of 0 or more, got {eps}")
+        }
+        Ok(Self { weight, eps })
+    }
+
+    /// F32 `xs` over its root mean square, times the weight over `divisor`. candle's fused norm would
+    /// wake a second thread pool, and would drop a gradient in silence.
+    pub(super) fn apply(&self, xs: &Tensor, divisor: f64) -> Result<Tensor> {
+        // candle's GPU kernels cannot take an empty tensor.
+        if xs.elem_count() == 0 {
+            return Ok(xs.clone());
+        }
+        let root = (xs.sqr()?.mean_keepdim(D::Minus1)? + self.eps)?.sqrt()?;
+        // The weight may share a variable's storage, so a cast at load time would go stale.
+        let weight = self.weight.to_dtype(DType::F32)?;
+        let weight = if divisor == 1.0 { weight } else { (weight / divisor)? };
+        xs.broadcast_div(&root)?.broadcast_mul(&weight)
+    }
+
+    fn to_device(&self, device: &Device) -> Result<Self> {
+        Ok(Self { weight: self.weight.to_device(device)?, ..*self })
+    }
+}
+
+/// The projections into and out of a narrower space in which the routed experts work.
+#[derive(Clone, Debug)]
+pub(crate) struct Latent {
+    /// `[L, H]`.
+    pub down: Linear,
+    /// Of the experts' weighted sum.
+    pub norm: Option<RmsNorm>,
+    /// `[H, L]`.
+    pub up: Linear,
+}
+
+/// Experts that give back their input. They are held as experts of one weight, which take 1 to 1: so
+/// one call sums their routing weights, for ids of any type and layout.
+#[derive(Clone, Debug)]
+pub(crate) struct IdentityExperts(Experts);
+
+impl IdentityExperts {
+    pub fn new(ids: Range<usize>, device: &Device) -> Result<Self> {
+        let ones =
+            ExpertWeights::from_tensor(&Tensor::ones((ids.len(), 1, 1), DType::F32, device)?)?;
+        let experts = Experts::ungated(ones.clone(), ones)?.activation(Activation::Relu2);
+        Ok(Self(experts.first_id(ids.start.try_into()?)))
+    }
+
+    /// Their weighted sum, for F32 `xs` that are not empty.
+    pub(super) fn forward(&self, xs: &Tensor, routing: &Routing) -> Result<Tensor> {
+        let ones =
+            Tensor::ones([&xs.dims()[..xs.rank() - 1], &[1]].concat(), DType::F32, xs.device())?;
+        xs.broadcast_mul(&self.0.forward(&ones, routing)?)
+    }
+}
