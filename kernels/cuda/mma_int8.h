@@ -74,8 +74,8 @@ FN void add_run(float (&sums)[2][HEIGHT / 8][4], const Run<2, 1> (&runs)[2], con
     }
 }
 
-template <int HEIGHT>
-FN void multiply_int8(const TileArgs& args, Thread t, Tile tile, const u8* xs) {
+template <int HEIGHT, bool GROUPED>
+FN void multiply_stages(const TileArgs& args, Thread t, Tile tile, const u8* xs) {
     // A stage holds the pairs' records, then eight panels. Both parts of a pass have one format.
     const DeviceMatrices& m = args.pass.parts[0];
     const u32 format = m.format, block_bytes = m.block_bytes, all_runs = m.k / RUN_LEN;
@@ -140,10 +140,13 @@ FN void multiply_int8(const TileArgs& args, Thread t, Tile tile, const u8* xs) {
             if (wanted % 2 == 0) continue;
             Run<2, 1> runs[2];
             UNROLL for (u32 p = 0; p < 2; p++) {
-                runs[p] = decode<2, 1>(format, block_bytes, weights + p * panel_bytes, index,
-                                       2 * (t.lane / 4), t.lane % 4);
+                const u8* panel = weights + p * panel_bytes;
+                const u32 row = 2 * (t.lane / 4), word = t.lane % 4;
+                runs[p] = GROUPED
+                              ? decode_integers<2, 1>(format, block_bytes, panel, index, row, word)
+                              : decode<2, 1>(format, block_bytes, panel, index, row, word);
             }
-            if (has_split_scales(format)) {
+            if (!GROUPED && has_split_scales(format)) {
                 add_run<HEIGHT, true>(sums, runs, inputs, index, tile.count, t.lane);
             } else add_run<HEIGHT, false>(sums, runs, inputs, index, tile.count, t.lane);
         }
@@ -159,6 +162,14 @@ FN void multiply_int8(const TileArgs& args, Thread t, Tile tile, const u8* xs) {
             }
         }
     }
+}
+
+// The grouped formats have a loop of their own, as their layout would take registers from the
+// others.
+template <int HEIGHT>
+FN void multiply_int8(const TileArgs& args, Thread t, Tile tile, const u8* xs) {
+    if (is_grouped(args.pass.parts[0].format)) multiply_stages<HEIGHT, true>(args, t, tile, xs);
+    else multiply_stages<HEIGHT, false>(args, t, tile, xs);
 }
 
 TILE_KERNEL(tile_int8_16, MMA_WIDTH, 4, multiply_int8<16>)

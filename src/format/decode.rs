@@ -42,15 +42,10 @@ fn each_block(format: Format, blocks: &[u8], out: &mut [f32], decode: impl Fn(&[
         .for_each(|(block, out)| decode(block, out));
 }
 
-/// A scale is halved, as `levels` are doubled. The bytes above 0x7E, which no tool writes, mean what
-/// they do in ggml.
+/// A scale is halved, as `levels` are doubled.
 fn nvfp4(levels: &[i8], block: &[u8], out: &mut [f32]) {
     for (group, out) in out.chunks_exact_mut(16).enumerate() {
-        let scale = match block[group] {
-            0x7f => 0.0,
-            0xff => 240.0,
-            code => grouped::e4m3(code & 127) / 2.0,
-        };
+        let scale = grouped::e4m3(block[group]) / 2.0;
         for (j, out) in out.iter_mut().enumerate() {
             let code = block[4 + 8 * group + j % 8] >> (4 * (j / 8)) & 15;
             *out = scale * f32::from(levels[usize::from(code)]);

@@ -26,6 +26,7 @@ pub(crate) struct Description {
 pub(crate) enum Field {
     Byte,
     Half,
+    Bytes(usize),
     Halves(usize),
     Words(usize),
     /// A grouped format's scale or bias.
@@ -53,10 +54,10 @@ pub(crate) enum Shuffle {
     /// A word with seven of each eight signs, which have even parity, and four other bits on top.
     /// Those stay, over 28 bits `x` such that `x ^ x << 4` is the word of [`Signs`](Self::Signs).
     SevenSigns,
-    /// A word that stays as it is, and one of [`SevenSigns`](Self::SevenSigns).
-    WordAndSigns,
-    /// Four times an index of 9 bits and seven signs. They become a word of the indices' low bytes,
-    /// and one of [`SevenSigns`](Self::SevenSigns) with the indices' ninth bits on top.
+    /// Four bytes that stay as they are, and a word of [`SevenSigns`](Self::SevenSigns).
+    BytesAndSigns,
+    /// Four times an index of 9 bits and seven signs. They become the indices' low bytes,
+    /// and a word of [`SevenSigns`](Self::SevenSigns) with the indices' ninth bits on top.
     IndicesAndSigns,
 }
 
@@ -97,7 +98,7 @@ pub(crate) struct Grid {
     pub entry_len: usize,
     pub levels: [i8; 16],
     pub unit: f32,
-    /// An index's low byte, and its other bits.
+    /// An index's low byte, which a panel interleaves by itself, and its other bits.
     pub low: Bits,
     pub high: Bits,
     /// A word of [`Shuffle::Signs`], or 28 bits of [`Shuffle::SevenSigns`].
@@ -140,8 +141,9 @@ impl Scalar {
 }
 
 impl Shuffle {
+    /// The words in a unit. A panel interleaves the first of two by bytes.
     pub const fn words(self) -> usize {
-        if let Self::WordAndSigns | Self::IndicesAndSigns = self { 2 } else { 1 }
+        if let Self::BytesAndSigns | Self::IndicesAndSigns = self { 2 } else { 1 }
     }
 }
 
@@ -150,6 +152,7 @@ impl Field {
         match self {
             Self::Byte => 1,
             Self::Half => 2,
+            Self::Bytes(count) => count,
             Self::Halves(count) => 2 * count,
             Self::Words(count) => 4 * count,
             Self::Number(scalar) => scalar.bytes(),

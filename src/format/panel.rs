@@ -52,18 +52,23 @@ fn move_block<const PACK: bool>(format: Format, lane: usize, from: &[u8], to: &m
             Field::Half => copy(2),
             Field::Number(scalar) if scalar.bytes() == 2 => copy(2),
             Field::Number(_) => copy(4),
+            Field::Bytes(count) => move_units::<PACK, 1>((offset, count), lane, from, to),
             Field::Halves(count) => move_units::<PACK, 2>((offset, count), lane, from, to),
             Field::Words(count) => move_units::<PACK, 4>((offset, count), lane, from, to),
             Field::Shuffled(order, count) => {
-                for unit in 0..count {
-                    let place = |word: usize| places(offset + 4 * (unit * order.words() + word), 4);
-                    let mut words = [0; 2];
-                    for (index, word) in words[..order.words()].iter_mut().enumerate() {
-                        *word = u32::from_le_bytes(from[place(index).0..].as_chunks().0[0]);
-                    }
-                    let change = if PACK { shuffle::to_panel } else { shuffle::from_panel };
-                    for (index, word) in change(order, words)[..order.words()].iter().enumerate() {
-                        to[place(index).1..][..4].copy_from_slice(&word.to_le_bytes());
+                let size = 4 * order.words();
+                for at in (offset..).step_by(size).take(count) {
+                    let (mut unit, in_panel) = ([0; 8], PANEL_ROWS * at);
+                    let fields = [(0, size - 4), (size - 4, 1)];
+                    if PACK {
+                        unit[..size].copy_from_slice(&from[at..][..size]);
+                        let unit = shuffle::to_panel(order, unit);
+                        move_units::<true, 1>(fields[0], lane, &unit, &mut to[in_panel..]);
+                        move_units::<true, 4>(fields[1], lane, &unit, &mut to[in_panel..]);
+                    } else {
+                        move_units::<false, 1>(fields[0], lane, &from[in_panel..], &mut unit);
+                        move_units::<false, 4>(fields[1], lane, &from[in_panel..], &mut unit);
+                        to[at..][..size].copy_from_slice(&shuffle::from_panel(order, unit)[..size]);
                     }
                 }
             }

@@ -46,12 +46,13 @@ fn unpack_sevens(word: u32) -> u32 {
 
 /// A unit's one or two words, in the panel's order.
 #[inline(always)]
-pub(super) fn to_panel(shuffle: Shuffle, [first, second]: [u32; 2]) -> [u32; 2] {
-    match shuffle {
+pub(super) fn to_panel(shuffle: Shuffle, unit: [u8; 8]) -> [u8; 8] {
+    let [first, second]: [u32; 2] = bytemuck::cast(unit);
+    bytemuck::cast(match shuffle {
         Shuffle::HighBits => [spread(first, |word| word), 0],
         Shuffle::Signs => [spread(first, sign_place), 0],
         Shuffle::SevenSigns => [pack_sevens(first), 0],
-        Shuffle::WordAndSigns => [first, pack_sevens(second)],
+        Shuffle::BytesAndSigns => [first, pack_sevens(second)],
         Shuffle::IndicesAndSigns => {
             let (mut low, mut rest) = (0, 0);
             for (g, half) in [first, first >> 16, second, second >> 16].into_iter().enumerate() {
@@ -60,17 +61,18 @@ pub(super) fn to_panel(shuffle: Shuffle, [first, second]: [u32; 2]) -> [u32; 2] 
             }
             [low, pack_sevens(rest)]
         }
-    }
+    })
 }
 
 /// The inverse of [`to_panel`].
 #[inline(always)]
-pub(super) fn from_panel(shuffle: Shuffle, [first, second]: [u32; 2]) -> [u32; 2] {
-    match shuffle {
+pub(super) fn from_panel(shuffle: Shuffle, unit: [u8; 8]) -> [u8; 8] {
+    let [first, second]: [u32; 2] = bytemuck::cast(unit);
+    bytemuck::cast(match shuffle {
         Shuffle::HighBits => [gather(first, |word| word), 0],
         Shuffle::Signs => [gather(first, sign_place), 0],
         Shuffle::SevenSigns => [unpack_sevens(first), 0],
-        Shuffle::WordAndSigns => [first, unpack_sevens(second)],
+        Shuffle::BytesAndSigns => [first, unpack_sevens(second)],
         Shuffle::IndicesAndSigns => {
             let rest = unpack_sevens(second);
             let half = |g: u32| {
@@ -78,5 +80,5 @@ pub(super) fn from_panel(shuffle: Shuffle, [first, second]: [u32; 2]) -> [u32; 2
             };
             [half(0) | half(1) << 16, half(2) | half(3) << 16]
         }
-    }
+    })
 }

@@ -4,10 +4,10 @@
 //! `build.rs` includes this file, so it uses only `std`.
 
 use super::description::Codes::{self, E4M3, Float, Grid, LookUp, Signed, Unsigned};
-use super::description::Field::{self, Byte, Half, Halves, Number, Shuffled, Words};
+use super::description::Field::{self, Byte, Bytes, Half, Halves, Number, Shuffled, Words};
 use super::description::Offset::{Any, NotPositive, Zero, ZeroPoint};
 use super::description::Scalar::{self, BF16, F16, F32};
-use super::description::Shuffle::{HighBits, IndicesAndSigns, SevenSigns, Signs, WordAndSigns};
+use super::description::Shuffle::{BytesAndSigns, HighBits, IndicesAndSigns, SevenSigns, Signs};
 use super::description::{Description, RUN_LEN};
 use super::grid_layouts as layouts;
 
@@ -172,17 +172,17 @@ table! { {
 } grid_formats {
     /// 1.5625 bits a weight, in blocks of 256.
     IQ1S {
-        name: "iq1_s", gguf_type: Some(19), fields: &[Half, Words(12)],
+        name: "iq1_s", gguf_type: Some(19), fields: &[Half, Bytes(32), Words(4)],
         codes: Grid(&layouts::IQ1_S), ..GRIDS
     }
     /// 1.75 bits a weight, in blocks of 256.
     IQ1M {
-        name: "iq1_m", gguf_type: Some(29), fields: &[Words(14)],
+        name: "iq1_m", gguf_type: Some(29), fields: &[Bytes(32), Words(6)],
         group_len: 16, codes: Grid(&layouts::IQ1_M), ..GRIDS
     }
     /// 2.0625 bits a weight, in blocks of 256.
     IQ2XXS {
-        name: "iq2_xxs", gguf_type: Some(16), fields: &[Half, Shuffled(WordAndSigns, 8)],
+        name: "iq2_xxs", gguf_type: Some(16), fields: &[Half, Shuffled(BytesAndSigns, 8)],
         codes: Grid(&layouts::IQ2_XXS), ..GRIDS
     }
     /// 2.3125 bits a weight, in blocks of 256.
@@ -192,17 +192,17 @@ table! { {
     }
     /// 2.5625 bits a weight, in blocks of 256.
     IQ2S {
-        name: "iq2_s", gguf_type: Some(22), fields: &[Half, Words(8), Shuffled(Signs, 8), Words(4)],
+        name: "iq2_s", gguf_type: Some(22), fields: &[Half, Bytes(32), Shuffled(Signs, 8), Words(4)],
         group_len: 16, codes: Grid(&layouts::IQ2_S), ..GRIDS
     }
     /// 3.0625 bits a weight, in blocks of 256.
     IQ3XXS {
-        name: "iq3_xxs", gguf_type: Some(18), fields: &[Half, Words(16), Shuffled(SevenSigns, 8)],
+        name: "iq3_xxs", gguf_type: Some(18), fields: &[Half, Bytes(64), Shuffled(SevenSigns, 8)],
         codes: Grid(&layouts::IQ3_XXS), ..GRIDS
     }
     /// 3.4375 bits a weight, in blocks of 256.
     IQ3S {
-        name: "iq3_s", gguf_type: Some(21), fields: &[Half, Words(18), Shuffled(Signs, 8), Words(1)],
+        name: "iq3_s", gguf_type: Some(21), fields: &[Half, Bytes(64), Words(2), Shuffled(Signs, 8), Words(1)],
         codes: Grid(&layouts::IQ3_S), ..GRIDS
     }
 } nvfp4 {

@@ -32,8 +32,8 @@ impl ExpertWeights {
     /// Copies `blocks`, in the [`Format`]'s byte layout, as matrices of shape `dims` = `(E, N, K)`.
     ///
     /// # Errors
-    /// If K is no multiple of the format's block size, `blocks` has the wrong length, or an FP8
-    /// code is NaN.
+    /// If K is no multiple of the format's block size, `blocks` has the wrong length, an FP8
+    /// code is NaN, or an NVFP4 scale is NaN or negative.
     pub fn from_bytes(
         blocks: &[u8],
         format: Format,

@@ -37,10 +37,14 @@ pub(crate) fn in_bands(
     failure.into_inner().map_or(Ok(()), Err)
 }
 
-/// The kernels would take FP8's NaN for a number.
+/// Refuses the E4M3 codes that the kernels would misread.
 fn check_codes(op: &str, format: Format, blocks: &[u8]) -> Result<()> {
     if format.is_float8() && grouped::has_nan_code(format, blocks) {
         bail!("{op}: expected finite FP8 weights, got the code 0x7F or 0xFF, which is NaN")
+    }
+    let scales = blocks.chunks_exact(format.block_bytes()).flat_map(|block| &block[..4]);
+    if format == Format::NVFP4 && scales.max() > Some(&0x7e) {
+        bail!("{op}: expected NVFP4 scales up to 0x7E, got one that is negative or NaN")
     }
     Ok(())
 }

@@ -121,11 +121,15 @@ pub fn write_number(format: Format, value: f32, out: &mut [u8]) {
     }
 }
 
-/// Changes the codes of FP8 `blocks` that are NaN, which no weights may hold.
-pub fn clear_nan_codes(format: Format, blocks: &mut [u8]) {
+/// Changes what no weights may hold: FP8 codes that are NaN, and NVFP4 scales that are NaN or negative.
+pub fn clear_invalid_codes(format: Format, blocks: &mut [u8]) {
     let (len, size, _) = layout(format);
-    for block in blocks.chunks_exact_mut(size).filter(|_| is_float8(format)) {
-        block[size - len..].iter_mut().for_each(|code| *code -= u8::from(*code & 127 == 127));
+    for block in blocks.chunks_exact_mut(size) {
+        if is_float8(format) {
+            block[size - len..].iter_mut().for_each(|code| *code -= u8::from(*code & 127 == 127));
+        } else if format == NVFP4 {
+            block[..4].iter_mut().for_each(|scale| *scale = (*scale & 127).min(0x7e));
+        }
     }
 }
 
@@ -137,7 +141,7 @@ pub fn tame_scales(rng: &mut impl Rng, format: Format, blocks: &mut [u8]) {
 /// As [`tame_scales`], with `gain` times the scales where they are floats of 16 bits or more.
 fn write_scales(rng: &mut impl Rng, format: Format, blocks: &mut [u8], gain: f32) {
     let ((_, size, scales), group) = (layout(format), Group::of(format));
-    clear_nan_codes(format, blocks);
+    clear_invalid_codes(format, blocks);
     for block in blocks.chunks_exact_mut(size) {
         match format {
             F32 | F16 | BF16 => write_number(format, rng.random_range(-1f32..1.), block),

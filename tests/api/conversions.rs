@@ -7,7 +7,7 @@ use candle_core::{DType, Result, Tensor};
 use candle_moe_ops::{ExpertWeights, Format};
 use rand::{Rng, RngCore, SeedableRng, rngs::StdRng};
 use support::formats::{
-    self, FORMATS, GGUF_ONLY, GROUPED, Group, block_len, clear_nan_codes, stored_bytes,
+    self, FORMATS, GGUF_ONLY, GROUPED, Group, block_len, clear_invalid_codes, stored_bytes,
     write_number,
 };
 
@@ -137,6 +137,18 @@ fn fp8_codes_that_are_nan_are_refused() -> Result<()> {
 }
 
 #[test]
+fn nvfp4_scales_that_are_nan_or_negative_are_refused() {
+    for scale in [0x7f, 0x80, 0xfe] {
+        let mut bytes = [0xff; 72];
+        bytes[..4].fill(0x7e);
+        bytes[36..40].copy_from_slice(&[0, 1, 2, scale]);
+        assert!(ExpertWeights::from_bytes(&bytes[..36], Format::NVFP4, (1, 1, 64), CPU).is_ok());
+        let error = ExpertWeights::from_bytes(&bytes, Format::NVFP4, (1, 2, 64), CPU).unwrap_err();
+        assert!(error.to_string().contains("NVFP4 scales"), "{error}");
+    }
+}
+
+#[test]
 fn any_bytes_come_back_unchanged() -> Result<()> {
     let mut rng = StdRng::seed_from_u64(1);
     for format in formats::all() {
@@ -146,7 +158,7 @@ fn any_bytes_come_back_unchanged() -> Result<()> {
             let dims = (experts, n, blocks * block_len(format));
             let mut bytes = vec![0; 1 + stored_bytes(format, experts * n * dims.2)];
             rng.fill_bytes(&mut bytes);
-            clear_nan_codes(format, &mut bytes[1..]);
+            clear_invalid_codes(format, &mut bytes[1..]);
             let unaligned = &bytes[1..];
             let weights = ExpertWeights::from_bytes(unaligned, format, dims, CPU)?;
             assert_eq!((weights.format(), weights.dims()), (format, dims));

@@ -1,8 +1,12 @@
 // The block decoders. Every quantised format comes out in one shape, a `Run`, so a kernel is
 // written once and switches on the format at run time.
 
+// The runs in the longest block. A `read` gets its run's number modulo this.
+enum : u32 { MOST_RUNS = 8 };
+
 // Stands for one format, to choose among overloads.
 template <u32 FORMAT> struct Tag {
+    static_assert(MOST_RUNS * RUN_LEN % block_len(FORMAT) == 0, "MOST_RUNS are whole blocks");
     static_assert(group_len(FORMAT) % (RUN_LEN / 2) == 0, "a `Run` has one scale for each half");
     static_assert(max_code(FORMAT) <= 127, "a `Run` holds signed bytes");
     enum : u32 { ZERO = zero_code(FORMAT) };
@@ -235,6 +239,7 @@ template <int R, int W> struct Decoder {
 
     // Each half has its own eight bytes, whose low nibbles come first, and its own scale.
     FN void read(Tag<NVFP4>, u32 run) {
+        run %= 2;
         const Words<R> scales = row_shorts<R>(block, 2 * run, row);
         UNROLL for (int h = 0; h < 2; h++) {
             UNROLL for (int w = 0; w < W; w++) {
@@ -246,8 +251,7 @@ template <int R, int W> struct Decoder {
                 }
             }
             UNROLL for (int r = 0; r < R; r++) {
-                const u32 code = scales.at[r] >> (8 * h) & 255;
-                set_half(h, r, code == 127 ? 0.0f : 128.0f * float8_value(code & 127, 0), 0.0f);
+                set_half(h, r, 128.0f * float8_value(scales.at[r], h), 0.0f);
             }
         }
     }
@@ -261,15 +265,12 @@ template <int R, int W> struct Decoder {
 };
 
 // Words `word..word + W` of each half of run `index`, for rows `row..row + R` of `panel`.
-// `R` is 2 or 4 and divides `row`. `block_bytes` is the size of one row's block. The format's
-// codes are integers.
+// `R` is 2 or 4 and divides `row`. `block_bytes` is the size of one row's block. The format is no
+// grouped one.
 template <int R, int W>
 FN Run<R, W> decode(u32 format, u32 block_bytes, const DEVICE u8* panel, u32 index, u32 row,
                     u32 word) {
-    if (is_grouped(format)) {
-        return decode_integers<R, W>(format, block_bytes, panel, index, row, word);
-    }
-    const u32 run = run_in_block(format, index);
+    const u32 run = index % MOST_RUNS;
     Decoder<R, W> d;
     d.block = find_block(format, block_bytes, panel, index);
     d.row = row;
@@ -293,5 +294,7 @@ template <int R, int W>
 FN Run<R, W> decode_any(u32 format, u32 block_bytes, const DEVICE u8* panel, u32 index, u32 row,
                         u32 word) {
     if (is_float8(format)) return decode_float8<R, W>(format, block_bytes, panel, index, row, word);
+    if (is_grouped(format))
+        return decode_integers<R, W>(format, block_bytes, panel, index, row, word);
     return decode<R, W>(format, block_bytes, panel, index, row, word);
 }

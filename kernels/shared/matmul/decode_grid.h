@@ -4,11 +4,15 @@
 template <u32 FIRST, u32 RUN, u32 PAIR, u32 ITEM, u32 BITS> struct Bits {
     enum : u32 { WIDTH = BITS };
 
+    FN u32 place_of(u32 run, u32 item) const {
+        return FIRST + run / 2 * PAIR + run % 2 * RUN + item * ITEM;
+    }
+
     // Item `item` of a run of each row.
     template <int R> FN Words<R> read(const DEVICE u8* words, u32 run, u32 item, u32 row) const {
         Words<R> items = {};
         if (BITS == 0) return items;
-        const u32 place = FIRST + run / 2 * PAIR + run % 2 * RUN + item * ITEM;
+        const u32 place = place_of(run, item);
         items = row_words<R>(words, 4 * (place / 32), row);
         UNROLL for (int r = 0; r < R; r++) {
             items.at[r] = items.at[r] >> (place % 32) & u32((u64(1) << BITS) - 1);
@@ -19,10 +23,11 @@ template <u32 FIRST, u32 RUN, u32 PAIR, u32 ITEM, u32 BITS> struct Bits {
 
 template <u32 FORMAT, int R>
 FN Words<R> grid_entries(const DEVICE u8* words, u32 run, u32 item, u32 row, CONSTANT u32* grid) {
-    const Words<R> low = typename Grid<FORMAT>::Low().template read<R>(words, run, item, row);
+    const u32 low = row_bytes(words, typename Grid<FORMAT>::Low().place_of(run, item) / 8, row);
     const Words<R> high = typename Grid<FORMAT>::High().template read<R>(words, run, item, row);
     Words<R> entries;
-    UNROLL for (int r = 0; r < R; r++) entries.at[r] = grid[low.at[r] | high.at[r] << 8];
+    UNROLL for (int r = 0; r < R; r++) entries.at[r] =
+        grid[(low >> (8 * r) & 255) | high.at[r] << 8];
     return entries;
 }
 

@@ -23,12 +23,11 @@ FN Floats<4> multiply_piece(CONSTANT DeviceMatrices& m, MatrixData data, u32 exp
     }
 #endif
     const u32 own = row % PANEL_ROWS;
-    if (is_float8(m.format)) {
-        return exact_piece<true>(decode_float8<4, 4>(m.format, m.block_bytes, panel, piece, own, 0),
-                                 x, piece, m.k);
-    }
-    return exact_piece<false>(decode<4, 4>(m.format, m.block_bytes, panel, piece, own, 0), x, piece,
-                              m.k);
+    if (is_float8(m.format)) return float8_piece(m, panel, own, x, piece);
+    const Run<4, 4> run = is_grouped(m.format)
+                              ? decode_integers<4, 4>(m.format, m.block_bytes, panel, piece, own, 0)
+                              : decode<4, 4>(m.format, m.block_bytes, panel, piece, own, 0);
+    return exact_piece(run, x, piece, m.k);
 }
 
 // Leaves each warp's sums for the block's rows in shared memory, behind a barrier.

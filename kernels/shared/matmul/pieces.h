@@ -28,7 +28,7 @@ FN Floats<4> dense_piece(CONSTANT DeviceMatrices& m, MatrixData data, u32 expert
     return sums;
 }
 
-template <bool IS_FLOAT8> FN Floats<4> exact_piece(Run<4, 4> run, Vector x, u32 piece, u32 len) {
+FN Floats<4> exact_piece(Run<4, 4> run, Vector x, u32 piece, u32 len) {
     Floats<4> sums = {{0.0f, 0.0f, 0.0f, 0.0f}};
     UNROLL for (int eighth = 0; eighth < 4; eighth++) {
         const int h = eighth / 2;
@@ -39,10 +39,31 @@ template <bool IS_FLOAT8> FN Floats<4> exact_piece(Run<4, 4> run, Vector x, u32 
         UNROLL for (int r = 0; r < 4; r++) {
             float sum = 0.0f;
             UNROLL for (int i = 0; i < 8; i++) {
-                sum = fma32(level_of(IS_FLOAT8, run.codes[h][2 * (eighth % 2) + i / 4][r], i % 4),
+                sum = fma32(code_value(run.codes[h][2 * (eighth % 2) + i / 4][r], i % 4),
                             values.at[i], sum);
             }
             sums.at[r] += run.scale[h][r] * sum + run.offset[h][r] * total;
+        }
+    }
+    return sums;
+}
+
+// FP8 takes half of a run's words at a time, as all of them would not fit the registers.
+FN Floats<4> float8_piece(CONSTANT DeviceMatrices& m, const DEVICE u8* panel, u32 row, Vector x,
+                          u32 piece) {
+    Floats<4> sums = {{0.0f, 0.0f, 0.0f, 0.0f}};
+    NO_UNROLL for (u32 word = 0; word < 4; word += 2) {
+        const Run<4, 2> run = decode_float8<4, 2>(m.format, m.block_bytes, panel, piece, row, word);
+        UNROLL for (int h = 0; h < 2; h++) {
+            const Floats<8> values = load_eight(x.buffer, x.dtype, x.start, x.step,
+                                                RUN_LEN * piece + 16 * h + 4 * word, m.k);
+            UNROLL for (int r = 0; r < 4; r++) {
+                float sum = 0.0f;
+                UNROLL for (int i = 0; i < 8; i++) {
+                    sum = fma32(float8_value(run.codes[h][i / 4][r], i % 4), values.at[i], sum);
+                }
+                sums.at[r] += run.scale[h][r] * sum;
+            }
         }
     }
     return sums;

@@ -3,52 +3,27 @@
 
 use super::streams::{Chunk, Prefetcher, for_each_chunk};
 use super::unpack::{self, CodeClass, PanelBlock, Unpack};
-use super::{Product, float8, for_each_tile};
+use super::{Product, float_tokens, float8, for_each_tile};
 use crate::cpu::simd::{LANES, Lanes, Simd};
 use crate::format::grouped::GroupLayout;
 use crate::format::{Format, RUN_LEN, assert_quantised};
 
 /// Runs whose products are summed before they join the total.
-pub(super) const CHUNK_RUNS: usize = 8;
+const CHUNK_RUNS: usize = 8;
 const CHUNK: usize = CHUNK_RUNS * RUN_LEN;
 assert_quantised!(|format| CHUNK.is_multiple_of(format.block_len()), "a chunk is whole blocks");
 /// Columns from one of a tile's prefetches to the next.
 const STEP: usize = 8;
 
-/// Tokens in a tile: besides their sums, it needs registers for weights and an activation.
-const fn tile_tokens<S: Simd>() -> usize {
-    let fit = (S::REGISTERS - 4) / (LANES / S::PART_LANES);
-    if fit < 8 { fit } else { 8 }
-}
-
 /// # Safety
 /// `product`'s panels of `format` are readable, and its `xs` are rows of `Inputs` in
 /// `InputEncoding::F32`.
+#[inline(never)]
 pub(super) unsafe fn multiply<S: Simd>(s: S, format: Format, product: Product, out: &mut [Lanes]) {
     out.fill(Lanes::ZERO);
-    let layout = || GroupLayout::of(format);
-    // SAFETY: the caller's promise.
-    unsafe {
-        match product.xs.len() {
-            _ if !format.is_float8() => staged(s, format, product, out),
-            1 => float8::direct::<S, 1>(s, layout(), product, out),
-            2 => float8::direct::<S, 2>(s, layout(), product, out),
-            3 => float8::direct::<S, 3>(s, layout(), product, out),
-            4 if const { float8::direct_tokens::<S>() >= 4 } => {
-                float8::direct::<S, 4>(s, layout(), product, out)
-            }
-            _ => staged(s, format, product, out),
-        }
-    }
-}
-
-/// # Safety
-/// As [`multiply`].
-#[inline(never)]
-unsafe fn staged<S: Simd>(s: S, format: Format, product: Product, out: &mut [Lanes]) {
     let (stride, xs) = (product.panels(), product.xs);
     let run_bytes = LANES * format.row_bytes(CHUNK) / CHUNK_RUNS;
-    let pace = Prefetcher::pace(run_bytes, RUN_LEN / STEP * xs.len().div_ceil(tile_tokens::<S>()));
+    let pace = Prefetcher::pace(run_bytes, RUN_LEN / STEP * xs.len().div_ceil(float_tokens::<S>()));
     let mut decoded = [Lanes::ZERO; CHUNK];
     for_each_chunk(product, run_bytes, CHUNK_RUNS, |chunk| {
         let Chunk { panels: [panel], first, runs, starts: [start], mut ahead } = chunk;
@@ -56,7 +31,7 @@ unsafe fn staged<S: Simd>(s: S, format: Format, product: Product, out: &mut [Lan
         // SAFETY: the caller's promise; the chunk is whole blocks of the panel.
         unsafe {
             decode(s, format, start, decoded);
-            for_each_tile!(xs.len(), tile_tokens::<S>(), |T, token| {
+            for_each_tile!(xs.len(), float_tokens::<S>(), |T, token| {
                 let out = (&mut out[token * stride + panel..], stride);
                 tile::<S, T>(s, decoded, (&xs[token..], first * RUN_LEN), out, (ahead, pace));
                 ahead.skip(decoded.len() / STEP * pace);
@@ -96,7 +71,8 @@ unsafe fn decode_codes<S: Simd, U: Unpack>(
             for (index, weights) in decoded.chunks_exact_mut(unpack.runs() * RUN_LEN).enumerate() {
                 // SAFETY: the caller's promise.
                 let block = unsafe { PanelBlock::new(s, start.add(index * unpack.bytes())) };
-                let (header, mut kept) = (unpack.header(block), [s.splat_int(0); 2]);
+                let (mut header, mut kept) = (unpack.header(block), [s.splat_int(0); 2]);
+                unpack.complete(block, &mut header);
                 let groups = RUN_LEN / U::CodeClass::GROUP;
                 for (group, weights) in weights.chunks_exact_mut(U::CodeClass::GROUP).enumerate() {
                     let (scale, offset) =
@@ -104,7 +80,7 @@ unsafe fn decode_codes<S: Simd, U: Unpack>(
                     for (word, weights) in
                         (group * U::CodeClass::GROUP / 4..).zip(weights.as_chunks_mut::<4>().0)
                     {
-                        let codes = unpack.codes(block, word / 8, word % 8, &mut kept);
+                        let codes = unpack.codes(block, &header, word / 8, word % 8, &mut kept);
                         for (byte, lanes) in weights.iter_mut().enumerate() {
                             let code = s.to_float(s.and(s.shr(codes, 8 * byte), s.splat_int(255)));
                             s.store(lanes, s.mul_add(code, scale, offset));

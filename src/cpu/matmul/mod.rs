@@ -19,7 +19,7 @@ use std::ops::Range;
 use super::buffer::{Buffer, row_of};
 use super::pool;
 use super::simd::{LANES, Lanes, Simd};
-use crate::format::{Format, panel::PANEL_ROWS};
+use crate::format::{Format, grouped::GroupLayout, panel::PANEL_ROWS};
 use crate::spec::{Matrices, Rows};
 use inputs::{BLOCK, InputEncoding};
 use strided::Columns;
@@ -77,6 +77,13 @@ impl Product<'_> {
     fn panels(self) -> usize {
         self.rows.div_ceil(PANEL_ROWS)
     }
+}
+
+/// Tokens in a tile of one panel that multiplies floats. Besides their sums, it needs registers for
+/// weights and an activation.
+const fn float_tokens<S: Simd>() -> usize {
+    let fit = (S::REGISTERS - 4) / (LANES / S::PART_LANES);
+    if fit < 8 { fit } else { 8 }
 }
 
 /// Runs `$body` with a constant `$tile` for each tile that `$count` tokens are cut into, and
@@ -205,6 +212,9 @@ impl Slice<'_> {
                     dense::multiply::<S, dense::Bf16>(s, product, out)
                 }
                 (Format::BF16, _) => dense::multiply::<S, dense::Bf16Pairs>(s, product, out),
+                (format, _) if format.is_float8() => {
+                    float8::multiply(s, GroupLayout::of(format), product, out)
+                }
                 (format, InputEncoding::F32) => exact::multiply(s, format, product, out),
                 (format, _) => {
                     unpack::with_format!(format, unpack => quantized::multiply(s, unpack, product, out))

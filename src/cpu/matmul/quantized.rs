@@ -23,9 +23,13 @@ assert_quantised!(
     "a direct chunk is whole blocks",
 );
 
+const fn is_direct<S: Simd, U: Unpack>(tokens: usize) -> bool {
+    tokens <= S::DIRECT_TOKENS && tokens <= U::DIRECT_TOKENS
+}
+
 /// A run that prefetches as many bytes as it holds as its words are read: memory serves an even
 /// flow of requests faster than bursts.
-struct Prefetching<'a, S: Simd, U>(&'a Packed<'a, S, U>, Prefetcher);
+struct Prefetching<'a, S: Simd, U: Unpack>(&'a Packed<'a, S, U>, Prefetcher);
 
 impl<S: Simd, U: Unpack> Run<S> for Prefetching<'_, S, U> {
     #[inline(always)]
@@ -89,13 +93,13 @@ pub(super) unsafe fn multiply<S: Simd, U: Unpack>(
             unsafe {
                 match product.xs.len() {
                     1 => direct::<S, U, 1>(s, unpack, product, out),
-                    2 if const { S::DIRECT_TOKENS >= 2 } => {
+                    2 if const { is_direct::<S, U>(2) } => {
                         direct::<S, U, 2>(s, unpack, product, out)
                     }
-                    3 if const { S::DIRECT_TOKENS >= 3 } => {
+                    3 if const { is_direct::<S, U>(3) } => {
                         direct::<S, U, 3>(s, unpack, product, out)
                     }
-                    4 if const { S::DIRECT_TOKENS >= 4 } => {
+                    4 if const { is_direct::<S, U>(4) } => {
                         direct::<S, U, 4>(s, unpack, product, out)
                     }
                     _ if const { S::TILE.panels == 2 } => {
@@ -138,7 +142,8 @@ unsafe fn add_run<S: Simd, U: Unpack>(
                 // SAFETY: the caller's promise.
                 unsafe {
                     let block = PanelBlock::new(s, start.add(panel * product.stride));
-                    let header = unpack.header(block);
+                    let mut header = unpack.header(block);
+                    unpack.complete(block, &mut header);
                     let run = Packed::new(s, unpack, block, &header, run % unpack.runs());
                     accumulate::<S, U::CodeClass, 1, 1>(s, &[run], ([x], 0), &mut sums);
                 }

@@ -4,7 +4,7 @@
 use std::cell::Cell;
 
 use super::int8::Int8Block;
-use super::unpack::{CodeClass, Header, Kept, PanelBlock, Unpack};
+use super::unpack::{CodeClass, Kept, PanelBlock, Unpack};
 use crate::cpu::simd::{Dot, Simd, unroll};
 use crate::format::{RUN_LEN, assert_quantised};
 
@@ -26,10 +26,10 @@ pub(super) trait Run<S: Simd> {
 }
 
 /// A run that is unpacked as it is read.
-pub(super) struct Packed<'a, S: Simd, U> {
+pub(super) struct Packed<'a, S: Simd, U: Unpack> {
     pub s: S,
     block: PanelBlock<S>,
-    header: &'a Header<S>,
+    header: &'a U::Header<S>,
     run: usize,
     unpack: U,
     kept: Cell<Kept<S>>,
@@ -43,7 +43,7 @@ impl<'a, S: Simd, U: Unpack> Packed<'a, S, U> {
         s: S,
         unpack: U,
         block: PanelBlock<S>,
-        header: &'a Header<S>,
+        header: &'a U::Header<S>,
         run: usize,
     ) -> Self {
         Self { s, block, header, run, unpack, kept: Cell::new([s.splat_int(0); 2]) }
@@ -54,7 +54,7 @@ impl<S: Simd, U: Unpack> Run<S> for Packed<'_, S, U> {
     #[inline(always)]
     fn codes(&self, word: usize) -> S::I {
         let (s, mut kept) = (self.s, self.kept.get());
-        let codes = self.unpack.codes(self.block, self.run, word, &mut kept);
+        let codes = self.unpack.codes(self.block, self.header, self.run, word, &mut kept);
         self.kept.set(kept);
         if const { is_signed::<S, U::CodeClass>() } {
             s.xor(codes, s.splat_int(0x8080_8080_u32 as i32))
@@ -128,7 +128,8 @@ pub(super) unsafe fn for_each_run<S: Simd, U: Unpack>(
     for index in 0..runs >> unpack.runs().trailing_zeros() {
         // SAFETY: the caller's promise.
         let block = unsafe { PanelBlock::new(s, start.add(index * unpack.bytes())) };
-        let (header, first) = (&unpack.header(block), index * unpack.runs());
+        let (header, first) = (&mut unpack.header(block), index * unpack.runs());
+        unpack.complete(block, header);
         if const { U::UNROLLS } {
             // Up to four runs share bytes, and unrolling them fixes their shifts. Each reads those bytes
             // afresh: with the address in view, the compiler would keep them by spilling them.

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::x86::{max_of_eight, sum_of_eight, sum_of_halves};
-use super::x86_dot::{FREE_CODE_WITHOUT_VNNI, dots};
+use super::x86_dot::{FREE_CODE_WITHOUT_VNNI, Register, dots};
 use super::{Dot, Kernel, LANE_NUMBERS, LANES, Simd, intrinsics};
 
 mod plain {
@@ -109,6 +109,10 @@ unsafe impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn widen_f16(values: [u16; LANES]) -> F {
             both!(_mm256_cvtph_ps, transmute::<[u16; LANES], [__m128i; 2]>(values))
         }
+        fn settle_halves(values: [u16; LANES]) -> [u16; LANES] {
+            transmute::<__m256i, [u16; LANES]>(transmute::<[u16; LANES], __m256i>(values).pin())
+        }
+        fn settle(a: F) -> F { transmute::<I, F>(both!(Register::pin, transmute::<F, I>(a))) }
         fn narrow_u8(a: I) -> [u8; LANES] {
             let words = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(a[0], a[1]));
             let high = _mm256_extracti128_si256::<1>(words);

@@ -89,11 +89,28 @@ pub(super) unsafe fn dots<R: Register, const VNNI: bool, const N: usize, const T
     unsafe {
         let zero = [[R::splat(0); N]; T];
         let (mut wide, mut narrow) = (zero, zero);
+        let four = |t: usize, word: usize| xs[t].cast::<i32>().add(word).read_unaligned();
+        if const { !VNNI } && depth == 2 {
+            // Both words at once, so that no 16-bit sum waits in a register.
+            unroll!(word in [0, 2, 4, 6] {
+                if word < dot.words {
+                    let (first, second) = (codes(word), codes(word + 1));
+                    for (t, wide) in wide.iter_mut().enumerate() {
+                        let (x, next) = (R::splat(four(t, word)), R::splat(four(t, word + 1)));
+                        for n in 0..N {
+                            let sums = first[n].pair_products(x).add_narrow(second[n].pair_products(next));
+                            wide[n] = wide[n].add_widened(sums).pin();
+                        }
+                    }
+                }
+            });
+            return wide;
+        }
         unroll!(word in [0, 1, 2, 3, 4, 5, 6, 7] {
             if word < dot.words {
                 let codes = codes(word);
                 for t in 0..T {
-                    let x = R::splat(xs[t].cast::<i32>().add(word).read_unaligned());
+                    let x = R::splat(four(t, word));
                     for n in 0..N {
                         if const { VNNI } {
                             wide[t][n] = wide[t][n].add_products(codes[n], x).pin();

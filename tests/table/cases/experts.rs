@@ -18,6 +18,7 @@ pub fn cases() -> Vec<Vec<Case>> {
     vec![
         cases![Nothing, formats::unpackers(); gated],
         cases![Nothing, FORMATS; exact_activations, mixed_formats],
+        cases![Nothing; float8_beside_integers],
         cases![Nothing, SOME;
             every_activation, ungated, fused_gate_and_up, scales_and_biases, shards_sum_to_the_whole,
             invalid_ids_add_nothing, every_type_and_layout, empty_inputs, large_intermediates,
@@ -43,6 +44,15 @@ fn mixed_formats(backend: &Backend, format: Format) -> Result<()> {
     let [gate, up, down] = formats.map(|format| block_len(format).max(64));
     Plan { formats, experts: 2, hidden: gate.max(up), width: down, ..Plan::of(format) }
         .check(backend)
+}
+
+/// FP8 takes unrounded activations, where the others in its launch would take rounded ones.
+fn float8_beside_integers(backend: &Backend) -> Result<()> {
+    let mut formats = [Format::F8G64, Format::NVFP4, Format::Int4G32F16Zero];
+    (0..3).try_for_each(|_| {
+        formats.rotate_left(1);
+        Plan { formats, experts: 2, ..Plan::of(Format::Q4K) }.check(backend)
+    })
 }
 
 fn every_activation(backend: &Backend, format: Format) -> Result<()> {

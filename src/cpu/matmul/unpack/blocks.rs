@@ -42,19 +42,23 @@ macro_rules! formats {
         impl Unpack for $name {
             const FORMAT: Format = Format::$name;
             type CodeClass = Codes<{ Format::$name.group_len() }, { max_code(Format::$name) }>;
+            type Header<S: Simd> = Header<S>;
 
             #[inline(always)]
             fn header<S: Simd>(self, $hb: PanelBlock<S>) -> Header<S> $header
 
             #[inline(always)]
-            fn codes<S: Simd>(self, $b: PanelBlock<S>, $run: usize, $word: usize, _: &mut Kept<S>) -> S::I $codes
+            fn codes<S: Simd>(self, $b: PanelBlock<S>, _: &Header<S>, $run: usize, $word: usize, _: &mut Kept<S>) -> S::I $codes
 
-            $(#[inline(always)]
-            fn scale<S: Simd>(self, b: PanelBlock<S>, $h: &Header<S>, run: usize, group: usize) -> (S::F, S::F) {
-                let groups = const { RUN_LEN / Self::FORMAT.group_len() };
-                let ($s, $sb, $group) = (b.s, b, run * groups + group);
-                $scale
-            })?
+            #[inline(always)]
+            fn scale<S: Simd>(self, _b: PanelBlock<S>, header: &Header<S>, _run: usize, _group: usize) -> (S::F, S::F) {
+                $(if const { Self::FORMAT.group_len() < Self::FORMAT.block_len() } {
+                    let groups = const { RUN_LEN / Self::FORMAT.group_len() };
+                    let ($s, $sb, $h, $group) = (_b.s, _b, header, _run * groups + _group);
+                    return $scale;
+                })?
+                (header.scale, header.offset)
+            }
         }
     )*};
 }
@@ -164,13 +168,12 @@ formats! {
             b.s.lookup(const { code_table(Self::FORMAT) }, nibbles)
         }
         scale(s, b, _, group) {
-            // As in ggml, a scale's sign is ignored, and 0x7F stands for 0.
+            // A scale has no sign, so it is an f16 over 256 once it is shifted. The levels are doubled.
             let mut halves: [u16; LANES] = b.field(group / 2 * 2);
             for half in &mut halves {
-                let byte = *half >> (8 * (group % 2)) & 255;
-                *half = if byte == 0x7f { 0 } else { (byte & 127) << 7 };
+                *half = (*half >> (8 * (group % 2)) & 127) << 7;
             }
-            centred(s, s.mul(s.widen_f16(halves), s.splat(128.0)), Self::ZERO)
+            centred(s, s.mul(s.widen_f16(s.settle_halves(halves)), s.splat(128.0)), Self::ZERO)
         }
     }
 }

@@ -3,13 +3,17 @@
 //! Its cost is the look-ups, which are scalar loads: gather instructions are no faster on most
 //! CPUs. An entry of eight weights is one word, so it serves two words of codes.
 
+use std::mem::MaybeUninit;
+
 use super::{
-    Codes, Header, Kept, PanelBlock, Unpack, byte_bits, code_table, level_step, max_code, zero_code,
+    Codes, Kept, PanelBlock, Unpack, byte_bits, code_table, level_step, max_code, zero_code,
 };
 use crate::cpu::simd::{LANES, Simd};
-use crate::format::Format;
 use crate::format::description::{self, Bits, Grid};
+use crate::format::{Format, RUN_LEN};
 
+/// Runs in a block.
+const RUNS: usize = 8;
 /// The bit of each nibble that a sign sets.
 const SIGN_BITS: i32 = 0x8888_8888_u32 as i32;
 
@@ -34,38 +38,76 @@ impl<S: Simd> GridRun<S> {
         s.and(moved, s.splat_int(((u32::MAX >> (32 - bits.width)) << to) as i32))
     }
 
+    /// The offset in the block of each row's low byte of index number `item`.
+    #[inline(always)]
+    fn low(self, grid: &Grid, item: usize) -> usize {
+        self.words + grid.low.of_run(self.run) / 8 + item
+    }
+
+    /// Joins the two parts of each of the run's indices.
+    #[inline(always)]
+    fn write_indices(self, grid: &Grid, indices: &mut [MaybeUninit<[u16; LANES]>; 8]) {
+        let (count, Bits { item: step, width, .. }) = (RUN_LEN / grid.entry_len, grid.high);
+        let all = Bits { width: (count - 1) * step + width, ..grid.high };
+        let high = self.b.s.narrow_u16(self.item(all, 0, 0));
+        for (item, indices) in indices[..count].iter_mut().enumerate() {
+            let (low, mut joined): ([u8; LANES], _) = (self.b.field(self.low(grid, item)), high);
+            for (index, low) in joined.iter_mut().zip(low) {
+                *index = (*index >> (item * step) & ((1 << width) - 1)) << 8 | u16::from(low);
+            }
+            indices.write(joined);
+        }
+    }
+
     /// The entries of each row's index number `item`.
     #[inline(always)]
-    fn entries(self, grid: &Grid, item: usize) -> S::I {
-        let (s, word) = (self.b.s, grid.low.of_run(self.run) / 32 + item / 4);
-        if grid.high.width == 0 {
-            let indices = self.b.address(self.words + 4 * word).wrapping_add(item % 4);
-            // SAFETY: the bytes are in the block, and a grid has at least 256 entries.
-            return unsafe { gather(s, grid.entries, indices) };
+    fn entries(self, grid: &Grid, header: &GridHeader<S>, item: usize) -> S::I {
+        // SAFETY: low bytes are in the block, whose fields are aligned, and the completed header has any longer
+        // indices. `unpackers!` asserts that every index has an entry.
+        unsafe {
+            match grid.high.width {
+                0 => gather::<S, 8>(
+                    self.b.s,
+                    grid.entries,
+                    self.b.address(self.low(grid, item)).cast(),
+                ),
+                _ => gather::<S, 16>(
+                    self.b.s,
+                    grid.entries,
+                    header.indices[self.run % RUNS][item].as_ptr().cast(),
+                ),
+            }
         }
-        let low = s.and(s.shr(self.b.word(self.words, word), 8 * (item % 4)), s.splat_int(255));
-        let indices = s.or(low, self.item(grid.high, item, 8));
-        // SAFETY: a vector is 16 words, and `unpackers!` asserts that every index has an entry.
-        unsafe { gather(s, grid.entries, (&raw const indices).cast::<u32>()) }
     }
 }
 
-/// The entries of 16 indices, which are four bytes apart.
+/// The entries of 16 indices of `BITS` bits.
 ///
 /// # Safety
 /// The indices are readable and aligned, and each has an entry.
 #[inline(always)]
-unsafe fn gather<S: Simd, T: Copy + Into<u32>>(s: S, entries: &[u32], indices: *const T) -> S::I {
+unsafe fn gather<S: Simd, const BITS: usize>(s: S, entries: &[u32], indices: *const u32) -> S::I {
     let mut found = [0; LANES];
-    // SAFETY: the caller's promise. Volatile reads stay loads, which are cheaper than extractions
-    // from a vector.
+    // SAFETY: the caller's promise. Loads are the limit, and a volatile one is not split into one
+    // for each index.
     unsafe {
-        for (lane, found) in found.iter_mut().enumerate() {
-            let index = indices.byte_add(4 * lane).read_volatile().into();
-            *found = *entries.get_unchecked(index as usize);
+        for (word, found) in found.chunks_exact_mut(32 / BITS).enumerate() {
+            let word = indices.add(word).read_volatile();
+            for (place, found) in found.iter_mut().enumerate() {
+                *found =
+                    *entries.get_unchecked((word >> (BITS * place) & ((1 << BITS) - 1)) as usize);
+            }
         }
         s.read_int(found.as_ptr().cast())
     }
+}
+
+/// A block's scale, and each run's indices if they have more than eight bits. Those are joined a
+/// block at a time, since a load waits long for a vector that has just been stored.
+#[repr(C, align(64))]
+pub(in crate::cpu::matmul) struct GridHeader<S: Simd> {
+    indices: [[MaybeUninit<[u16; LANES]>; 8]; RUNS],
+    scale: S::F,
 }
 
 /// A format with a grid.
@@ -86,11 +128,13 @@ pub(in crate::cpu::matmul) trait Gridded: Copy {
 impl<G: Gridded> Unpack for G {
     const FORMAT: Format = G::GRID_FORMAT;
     type CodeClass = G::Class;
+    type Header<S: Simd> = GridHeader<S>;
 
     const UNROLLS: bool = false;
+    const DIRECT_TOKENS: usize = 2;
 
     #[inline(always)]
-    fn header<S: Simd>(self, b: PanelBlock<S>) -> Header<S> {
+    fn header<S: Simd>(self, b: PanelBlock<S>) -> GridHeader<S> {
         let s = b.s;
         let scale = if const { G::WORDS == 0 } {
             let first = s.and(s.shr(b.word(48, 0), 12), s.splat_int(0x000f_000f));
@@ -101,11 +145,30 @@ impl<G: Gridded> Unpack for G {
             b.half(0)
         };
         let unit = const { G::GRID.unit * level_step(G::FORMAT) as f32 };
-        Header::new(s, s.mul(scale, s.splat(unit)), s.splat(0.0))
+        GridHeader {
+            indices: [[MaybeUninit::uninit(); 8]; RUNS],
+            scale: s.mul(scale, s.splat(unit)),
+        }
     }
 
     #[inline(always)]
-    fn codes<S: Simd>(self, b: PanelBlock<S>, run: usize, word: usize, kept: &mut Kept<S>) -> S::I {
+    fn complete<S: Simd>(self, b: PanelBlock<S>, header: &mut GridHeader<S>) {
+        if const { G::GRID.high.width != 0 } {
+            for (run, indices) in header.indices.iter_mut().enumerate() {
+                GridRun { b, words: G::WORDS, run }.write_indices(const { G::GRID }, indices);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn codes<S: Simd>(
+        self,
+        b: PanelBlock<S>,
+        header: &GridHeader<S>,
+        run: usize,
+        word: usize,
+        kept: &mut Kept<S>,
+    ) -> S::I {
         let (s, grid, run) = (b.s, const { G::GRID }, GridRun { b, words: G::WORDS, run });
         let ([signs, nibbles], eight, is_first) = (kept, word / 2, word.is_multiple_of(2));
         if const { G::GRID.signs.width != 0 } && word == 0 {
@@ -116,9 +179,9 @@ impl<G: Gridded> Unpack for G {
         }
         let codes = if const { G::GRID.entry_len == 4 } {
             let signs = if is_first { s.shl(*signs, 3 - eight) } else { s.shr(*signs, 1 + eight) };
-            s.or(run.entries(grid, word), s.and(signs, s.splat_int(0x0808_0808)))
+            s.or(run.entries(grid, header, word), s.and(signs, s.splat_int(0x0808_0808)))
         } else if is_first {
-            *nibbles = run.entries(grid, eight);
+            *nibbles = run.entries(grid, header, eight);
             if const { G::GRID.signs.width != 0 } {
                 *nibbles = s.or(*nibbles, s.and(s.shl(*signs, 3 - eight), s.splat_int(SIGN_BITS)));
             } else if const { G::LOWERS_CODES } {
@@ -140,7 +203,7 @@ impl<G: Gridded> Unpack for G {
     fn scale<S: Simd>(
         self,
         b: PanelBlock<S>,
-        header: &Header<S>,
+        header: &GridHeader<S>,
         run: usize,
         group: usize,
     ) -> (S::F, S::F) {
@@ -169,6 +232,7 @@ macro_rules! unpackers {
         }
 
         const _: () = assert!($name::GRID.entries.len() == 256 << $name::GRID.high.width);
+        const _: () = assert!(Format::$name.block_len() == RUNS * RUN_LEN);
     )*};
 }
 

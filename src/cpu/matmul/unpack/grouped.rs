@@ -23,6 +23,7 @@ fn number<S: Simd>(b: PanelBlock<S>, scalar: Option<Scalar>, offset: usize) -> S
 impl<const MAX: u8> Unpack for Integers<MAX> {
     const FORMAT: Format = if MAX == 15 { Format::Int4G32F32Bias } else { Format::Int8G32F32Bias };
     type CodeClass = Codes<32, MAX>;
+    type Header<S: Simd> = Header<S>;
 
     #[inline(always)]
     fn runs(self) -> usize {
@@ -47,11 +48,29 @@ impl<const MAX: u8> Unpack for Integers<MAX> {
     }
 
     #[inline(always)]
-    fn codes<S: Simd>(self, b: PanelBlock<S>, run: usize, word: usize, _: &mut Kept<S>) -> S::I {
+    fn codes<S: Simd>(
+        self,
+        b: PanelBlock<S>,
+        _: &Header<S>,
+        run: usize,
+        word: usize,
+        _: &mut Kept<S>,
+    ) -> S::I {
         if const { MAX == 15 } {
             b.nibbles(self.0.header_bytes + 16 * run, word)
         } else {
             b.word(self.0.header_bytes + 32 * run, word)
         }
+    }
+
+    #[inline(always)]
+    fn scale<S: Simd>(
+        self,
+        _: PanelBlock<S>,
+        header: &Header<S>,
+        _: usize,
+        _: usize,
+    ) -> (S::F, S::F) {
+        (header.scale, header.offset)
     }
 }

@@ -105,16 +105,6 @@ fn byte_bits<S: Simd>(s: S, bytes: S::I, first: usize, count: usize) -> S::I {
     s.and(s.shr(bytes, first), s.splat_int(((1 << count) - 1) * 0x0101_0101))
 }
 
-/// The E4M3 codes in byte `byte` of `halves`, over 256: their bits are an f16's, less the top bit of
-/// its exponent.
-#[inline(always)]
-pub(super) fn widen_float8<S: Simd>(s: S, mut halves: [u16; LANES], byte: usize) -> S::F {
-    for half in &mut halves {
-        *half = ((*half << (8 - 8 * byte)) as i16 >> 1) as u16 & 0xbf80;
-    }
-    s.widen_f16(halves)
-}
-
 /// A block's scales, decoded once for all its groups.
 #[derive(Clone, Copy)]
 pub(super) struct Header<S: Simd> {
@@ -157,6 +147,8 @@ pub(super) trait Unpack: Copy {
     /// The format. Of several that share an unpacker, the one with the most bytes a weight.
     const FORMAT: Format;
     type CodeClass: CodeClass;
+    /// What is decoded once for all the runs of a block.
+    type Header<S: Simd>;
 
     const ZERO: u8 = zero_code(Self::FORMAT);
     /// The most bytes that a run takes in a panel.
@@ -164,6 +156,9 @@ pub(super) trait Unpack: Copy {
         LANES * RUN_LEN * Self::FORMAT.block_bytes() / Self::FORMAT.block_len();
     /// Whether a block is fours of runs that share bytes, and gain by being unrolled.
     const UNROLLS: bool = Self::FORMAT.block_len().is_multiple_of(4 * RUN_LEN);
+
+    /// The most tokens for which unpacking in registers is worth its code.
+    const DIRECT_TOKENS: usize = usize::MAX;
 
     /// Runs in a block.
     #[inline(always)]
@@ -182,25 +177,32 @@ pub(super) trait Unpack: Copy {
         self.bytes() >> self.runs().trailing_zeros()
     }
 
-    fn header<S: Simd>(self, b: PanelBlock<S>) -> Header<S>;
+    fn header<S: Simd>(self, b: PanelBlock<S>) -> Self::Header<S>;
+
+    /// Fills in the rest of a header that is too large to move. Every header takes this step.
+    #[inline(always)]
+    fn complete<S: Simd>(self, _b: PanelBlock<S>, _header: &mut Self::Header<S>) {}
 
     /// The codes of weights `4 * word..4 * word + 4` of run `run`. A run's words are asked for in
     /// order, with the same `kept`. [`PanelBlock`]'s reads rest on `run` being below
     /// [`runs`](Self::runs), and `word` below 8.
-    fn codes<S: Simd>(self, b: PanelBlock<S>, run: usize, word: usize, kept: &mut Kept<S>) -> S::I;
+    fn codes<S: Simd>(
+        self,
+        b: PanelBlock<S>,
+        header: &Self::Header<S>,
+        run: usize,
+        word: usize,
+        kept: &mut Kept<S>,
+    ) -> S::I;
 
     /// The scale and the offset of a run's group `group`.
-    #[inline(always)]
     fn scale<S: Simd>(
         self,
-        _b: PanelBlock<S>,
-        header: &Header<S>,
-        _run: usize,
-        _group: usize,
-    ) -> (S::F, S::F) {
-        const { assert!(Self::FORMAT.group_len() == Self::FORMAT.block_len(), "groups need a `scale`") };
-        (header.scale, header.offset)
-    }
+        b: PanelBlock<S>,
+        header: &Self::Header<S>,
+        run: usize,
+        group: usize,
+    ) -> (S::F, S::F);
 }
 
 /// Runs `$body` with the unpacker of a format whose levels are integers. Its match does not compile
