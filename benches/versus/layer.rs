@@ -5,11 +5,12 @@ use std::collections::HashSet;
 use anyhow::{Context, Result};
 use candle_core::{Device, Module, Tensor};
 use candle_moe_ops::Format;
+use support::formats::is_float8;
 use support::layers::{Layer, Shape};
 
 use crate::replay::Replay;
 use crate::table::Table;
-use crate::timing::{PAUSE, Peer, Rounds, time};
+use crate::timing::{PAUSE, Peer, Rounds, median_and_spread, time};
 use crate::{Fresh, threads};
 
 /// A turn of `roofline.c`: for reading, a trial of each of its ways.
@@ -25,6 +26,7 @@ impl Limits {
         let arithmetic = match format {
             Format::F32 | Format::F16 => "f32",
             Format::BF16 => "bf16",
+            _ if is_float8(format) => "f32",
             _ => "int8",
         };
         for ((best, case), seconds) in
@@ -61,7 +63,7 @@ pub fn run(
     rounds: &mut Rounds,
     mut roofline: Option<&mut Peer>,
     (shape, replay): (Shape, Option<&Replay>),
-    formats: &[Format],
+    (formats, against): (&[Format], &[Format]),
     batches: &[usize],
 ) -> Result<()> {
     let Shape { experts, top_k, hidden, intermediate } = shape;
@@ -71,28 +73,45 @@ pub fn run(
     let random = Fresh::new(batches.iter().copied().max().unwrap_or(0), hidden)?;
     let rows = replay.map_or(&random, |replay| &replay.rows);
     let file = replay.map(|replay| replay.file.path().display().to_string()).unwrap_or_default();
-    for &format in formats {
-        let mut layer = Layer::new(shape, format, &Device::Cpu)?;
-        if let Some(replay) = replay {
-            layer = replay.gated(layer)?;
+    let build = |format: Format| {
+        let layer = Layer::new(shape, format, &Device::Cpu)?;
+        match replay {
+            Some(replay) => replay.gated(layer),
+            None => Ok(layer),
         }
+    };
+    let others = against.iter().copied().map(build).collect::<Result<Vec<_>>>()?;
+    for &format in formats {
+        let layer = build(format)?;
         let expert_bytes = 3 * layer.weights[0].narrow(0, 1)?.to_bytes()?.len();
         for &tokens in batches {
             let case = format!("layer {format} {experts} {top_k} {hidden} {intermediate} {tokens}");
             let cases = [0, 1].map(|repack| format!("{case} {} {repack} {file}", threads()));
             let (mut limits, mut last) = (Limits::default(), None);
+            let mut ratios = vec![Vec::new(); others.len()];
             let times = rounds.run(&cases, |seconds| {
                 if let Some(roofline) = &mut roofline {
                     limits.round(roofline, format)?;
                 }
                 let call = |xs: &Tensor| Ok(last.replace((xs.clone(), layer.layer.forward(xs)?)));
-                time(seconds, || rows.take(tokens), call)
+                let own = time(seconds, || rows.take(tokens), call)?;
+                for (other, ratios) in others.iter().zip(&mut ratios) {
+                    ratios.push(
+                        own / time(seconds, || rows.take(tokens), |xs| other.layer.forward(xs))?,
+                    );
+                }
+                Ok(own)
             })?;
             let (xs, ys) = last.context("no call was timed")?;
             layer.check(&xs, &ys)?;
             let bytes = bytes_read(&layer, &xs, expert_bytes)?;
             let share = limits.share(bytes, 6 * tokens * top_k * hidden * intermediate, times.ours);
-            table.row(format!("{format}, {tokens}"), times, 1e3, &share.unwrap_or_default());
+            let ratios = against.iter().zip(ratios).filter_map(|(other, ratios)| {
+                let (median, (least, most)) = median_and_spread(ratios)?;
+                Some(format!("{median:.2} ({least:.2} to {most:.2}) of {other}'s time"))
+            });
+            let notes: Vec<_> = share.into_iter().chain(ratios).collect();
+            table.row(format!("{format}, {tokens}"), times, 1e3, &notes.join("; "));
         }
     }
     batches.iter().for_each(|tokens| table.mean(&format!(", {tokens}")));

@@ -34,6 +34,9 @@ struct Options {
     ops: Vec<Op>,
     #[arg(long, value_delimiter = ',', default_value = "q4_0,q4_k,q6_k,q8_0,mxfp4,bf16")]
     formats: Vec<Format>,
+    /// Also gives the layer's time over its time in these formats, which run in the same rounds.
+    #[arg(long, value_delimiter = ',')]
+    against: Vec<Format>,
     #[arg(long, value_delimiter = ',', default_value = "1,2,4,32,512,2048")]
     tokens: Vec<usize>,
     /// The layer's experts, top k, hidden size and intermediate size.
@@ -99,7 +102,7 @@ fn main() -> Result<()> {
     if let Ok(mode) = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled") {
         print!("huge pages: {mode}");
     }
-    let (formats, tokens) = (&options.formats, &options.tokens);
+    let (formats, tokens) = ((&options.formats[..], &options.against[..]), &options.tokens);
     options.ops.iter().try_for_each(|op| match op {
         Op::Softmax => rowwise::softmax(&mut rounds),
         Op::Router => rowwise::router(&mut rounds),
@@ -114,6 +117,6 @@ fn main() -> Result<()> {
                 tokens,
             )
         }
-        Op::Scaling => scaling::run(shape, formats[0]),
+        Op::Scaling => scaling::run(shape, options.formats[0]),
     })
 }

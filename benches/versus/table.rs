@@ -30,17 +30,21 @@ impl Table {
 
     /// The geometric mean of the speed-ups of the cases that end in `suffix`.
     pub fn mean(&self, suffix: &str) {
-        let cell = |peer: usize| {
+        let mean = |speed_up: &dyn Fn(&[Option<f64>]) -> Option<f64>| {
             let cases = self.ratios.iter().filter(|row| row.0.ends_with(suffix));
-            let logs: Vec<_> = cases.filter_map(|row| row.1[peer]).map(f64::ln).collect();
-            match logs.len() {
-                0 => " | |".into(),
-                len => format!(" | {:.2} |", (logs.iter().sum::<f64>() / len as f64).exp()),
-            }
+            let logs: Vec<_> = cases.filter_map(|row| speed_up(&row.1)).map(f64::ln).collect();
+            (!logs.is_empty()).then(|| (logs.iter().sum::<f64>() / logs.len() as f64).exp())
+        };
+        let cell = |peer: usize| {
+            mean(&|row| row[peer]).map_or(" | |".into(), |mean| format!(" | {mean:.2} |"))
         };
         if self.peers > 0 {
             let cells: String = (0..self.peers).map(cell).collect();
-            println!("| geometric mean{suffix} | |{cells} |");
+            let fastest = mean(&|row| row.iter().flatten().copied().reduce(f64::min));
+            let fastest = fastest
+                .filter(|_| self.peers > 1)
+                .map(|mean| format!("{mean:.2} over the fastest peer "));
+            println!("| geometric mean{suffix} | |{cells} {}|", fastest.unwrap_or_default());
         }
     }
 }

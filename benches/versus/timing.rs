@@ -53,6 +53,13 @@ fn median(mut values: Vec<f64>) -> Option<f64> {
     Some((values[(values.len() - 1) / 2] + upper) / 2.0)
 }
 
+/// The median, and the least and the most.
+pub fn median_and_spread(mut values: Vec<f64>) -> Option<(f64, (f64, f64))> {
+    values.sort_by(f64::total_cmp);
+    let spread = (*values.first()?, *values.last()?);
+    Some((median(values)?, spread))
+}
+
 /// The median of a turn's calls, without up to two that warm it up.
 fn typical(mut times: Vec<f64>) -> Option<f64> {
     median(times.split_off((times.len() / 2).min(2)))
@@ -115,11 +122,9 @@ impl Entry {
 
     fn against(&self, ours: &[f64]) -> Option<Rival> {
         let (variant, time) = self.fastest()?;
-        let mut ratios: Vec<_> =
-            variant.times.iter().zip(ours).map(|(peer, own)| peer / own).collect();
-        ratios.sort_by(f64::total_cmp);
-        let spread = (*ratios.first()?, *ratios.last()?);
-        Some(Rival { time, speed_up: median(ratios)?, spread })
+        let ratios = variant.times.iter().zip(ours).map(|(peer, own)| peer / own);
+        let (speed_up, spread) = median_and_spread(ratios.collect())?;
+        Some(Rival { time, speed_up, spread })
     }
 }
 
