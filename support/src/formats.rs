@@ -193,7 +193,8 @@ pub fn random_weights(
     match format {
         F8E4M3 => blocks.iter_mut().for_each(|x| *x = *x & 128 | ((*x & 127) % small(deviation))),
         NVFP4 => blocks.chunks_mut(36).flat_map(|block| &mut block[..4]).for_each(|x| {
-            *x %= small(deviation / 3.0);
+            // As in a real model, the scales lie within a factor of two.
+            *x = small(deviation / 9.0).max(8) - *x % 8;
         }),
         _ if blocks.is_empty() => {}
         _ => {

@@ -61,6 +61,7 @@ impl Plan {
         let (hidden, width) = match block_len(format) {
             1 => (70, 45),
             32 => (64, 96),
+            64 => (128, 192),
             len => (len, len),
         };
         Self {

@@ -140,6 +140,11 @@ pub(super) unsafe fn for_each_run<S: Simd, U: Unpack>(
                     body(first + run, &unsafe { Packed::new(s, unpack, block, header, run) });
                 });
             }
+        } else if const { U::FORMAT.block_len() == 2 * RUN_LEN } {
+            unroll!(run in [0, 1] {
+                // SAFETY: the block has this run.
+                body(first + run, &unsafe { Packed::new(s, unpack, block, header, run) });
+            });
         } else {
             for run in 0..unpack.runs() {
                 // SAFETY: the block has this run.

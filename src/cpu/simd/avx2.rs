@@ -109,9 +109,6 @@ unsafe impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn widen_f16(values: [u16; LANES]) -> F {
             both!(_mm256_cvtph_ps, transmute::<[u16; LANES], [__m128i; 2]>(values))
         }
-        fn settle_halves(values: [u16; LANES]) -> [u16; LANES] {
-            transmute::<__m256i, [u16; LANES]>(transmute::<[u16; LANES], __m256i>(values).pin())
-        }
         fn settle(a: F) -> F { transmute::<I, F>(both!(Register::pin, transmute::<F, I>(a))) }
         fn narrow_u8(a: I) -> [u8; LANES] {
             let words = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(a[0], a[1]));

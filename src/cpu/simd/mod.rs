@@ -231,13 +231,6 @@ pub(super) unsafe trait Simd: Copy + Send + Sync + 'static {
         a
     }
 
-    /// `values`, with a hint to compute them all at once. The compiler would otherwise take half a
-    /// register at a time, to suit [`widen_f16`](Self::widen_f16).
-    #[inline(always)]
-    fn settle_halves(self, values: [u16; LANES]) -> [u16; LANES] {
-        values
-    }
-
     /// A hint that may name any address.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}

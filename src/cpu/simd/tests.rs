@@ -72,7 +72,8 @@ fn results<S: Simd>(s: S, seed: u64) -> Vec<(&'static str, Bits)> {
 
 /// `dot` against a plain sum, on random codes and on the extremes that could saturate.
 fn check_dot<S: Simd, const T: usize>(s: S, rng: &mut StdRng) {
-    for (words, max) in [(8, 15), (4, 15), (8, 31), (4, 63), (8, 255)] {
+    for (words, max) in [(8, 15), (4, 15), (8, 31), (4, 63), (8, 63), (4, 127), (8, 127), (8, 255)]
+    {
         let (extreme, signed) = (rng.random_bool(0.3), S::SIGNED_CODES);
         let top = if signed { max.min(128) } else { max };
         let codes: [[u8; 64]; 8] = std::array::from_fn(|_| {

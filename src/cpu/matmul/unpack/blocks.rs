@@ -173,7 +173,7 @@ formats! {
             for half in &mut halves {
                 *half = (*half >> (8 * (group % 2)) & 127) << 7;
             }
-            centred(s, s.mul(s.widen_f16(s.settle_halves(halves)), s.splat(128.0)), Self::ZERO)
+            centred(s, s.mul(s.widen_f16(halves), s.splat(128.0)), Self::ZERO)
         }
     }
 }

@@ -62,8 +62,8 @@ impl<S: Simd> GridRun<S> {
     /// The entries of each row's index number `item`.
     #[inline(always)]
     fn entries(self, grid: &Grid, header: &GridHeader<S>, item: usize) -> S::I {
-        // SAFETY: low bytes are in the block, whose fields are aligned, and the completed header has any longer
-        // indices. `unpackers!` asserts that every index has an entry.
+        // SAFETY: low bytes are in the block, whose fields are aligned, and the completed header has
+        // any longer indices. `unpackers!` asserts that every index has an entry.
         unsafe {
             match grid.high.width {
                 0 => gather::<S, 8>(
