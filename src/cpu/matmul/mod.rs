@@ -10,6 +10,7 @@ pub(super) mod inputs;
 mod int8;
 mod quantized;
 mod runs;
+mod staged;
 mod streams;
 mod strided;
 mod unpack;

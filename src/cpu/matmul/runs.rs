@@ -5,7 +5,7 @@ use std::cell::Cell;
 
 use super::int8::Int8Block;
 use super::unpack::{CodeClass, Kept, PanelBlock, Unpack};
-use crate::cpu::simd::{Dot, Simd, unroll};
+use crate::cpu::simd::{Dot, Lanes, Simd, unroll};
 use crate::format::{RUN_LEN, assert_quantised};
 
 const _: () = assert!(RUN_LEN == 32, "a run is eight words of codes, and one `Int8Block`");
@@ -113,6 +113,36 @@ pub(super) unsafe fn accumulate<S: Simd, C: CodeClass, const P: usize, const T: 
     });
 }
 
+/// The sums of `panels` for `T` tokens, whose rows of `out` are `stride` apart.
+#[inline(always)]
+pub(super) fn load_sums<S: Simd, const P: usize, const T: usize>(
+    s: S,
+    out: &[Lanes],
+    (panels, stride): ([usize; P], usize),
+) -> [[S::F; P]; T] {
+    let mut sums = [[s.splat(0.0); P]; T];
+    for t in 0..T {
+        for p in 0..P {
+            sums[t][p] = s.load(&out[t * stride + panels[p]]);
+        }
+    }
+    sums
+}
+
+#[inline(always)]
+pub(super) fn store_sums<S: Simd, const P: usize, const T: usize>(
+    s: S,
+    out: &mut [Lanes],
+    (panels, stride): ([usize; P], usize),
+    sums: [[S::F; P]; T],
+) {
+    for t in 0..T {
+        for p in 0..P {
+            s.store(&mut out[t * stride + panels[p]], sums[t][p]);
+        }
+    }
+}
+
 /// Calls `body` with each of `runs` runs from `start` on, and its number.
 ///
 /// # Safety
@@ -130,7 +160,7 @@ pub(super) unsafe fn for_each_run<S: Simd, U: Unpack>(
         let block = unsafe { PanelBlock::new(s, start.add(index * unpack.bytes())) };
         let (header, first) = (&mut unpack.header(block), index * unpack.runs());
         unpack.complete(block, header);
-        if const { U::UNROLLS } {
+        if const { U::UNROLLS && S::UNROLLS } {
             // Up to four runs share bytes, and unrolling them fixes their shifts. Each reads those bytes
             // afresh: with the address in view, the compiler would keep them by spilling them.
             for quad in 0..unpack.runs() / 4 {
@@ -140,7 +170,7 @@ pub(super) unsafe fn for_each_run<S: Simd, U: Unpack>(
                     body(first + run, &unsafe { Packed::new(s, unpack, block, header, run) });
                 });
             }
-        } else if const { U::FORMAT.block_len() == 2 * RUN_LEN } {
+        } else if const { S::UNROLLS && U::FORMAT.block_len() == 2 * RUN_LEN } {
             unroll!(run in [0, 1] {
                 // SAFETY: the block has this run.
                 body(first + run, &unsafe { Packed::new(s, unpack, block, header, run) });

@@ -96,6 +96,8 @@ pub(super) unsafe trait Simd: Copy + Send + Sync + 'static {
     const TILE: Tile = Tile { panels: 1, tokens: Self::PANEL_TOKENS };
     /// Up to this many tokens, blocks are unpacked in registers and not staged in memory.
     const DIRECT_TOKENS: usize;
+    /// Whether a block's runs are unrolled.
+    const UNROLLS: bool = true;
     /// Whether [`dot`](Self::dot) takes codes that need all 8 bits as signed, and so less 128.
     const SIGNED_CODES: bool = false;
     /// The largest code that [`dot`](Self::dot) can multiply by any activations. For larger ones,

@@ -131,7 +131,7 @@ impl<G: Gridded> Unpack for G {
     type Header<S: Simd> = GridHeader<S>;
 
     const UNROLLS: bool = false;
-    const DIRECT_TOKENS: usize = 2;
+    const DIRECT_TOKENS: usize = 1;
 
     #[inline(always)]
     fn header<S: Simd>(self, b: PanelBlock<S>) -> GridHeader<S> {
