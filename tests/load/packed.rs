@@ -311,6 +311,33 @@ fn a_checkpoints_builder_shows_the_dequantised_model() -> Result<()> {
 }
 
 #[test]
+fn deepseek_v4_loads_under_its_published_names() -> Result<()> {
+    for case in ["deepseek_v4_fp4", "deepseek_v4_fp8"] {
+        let Model { config: sizes, tensors: modules } = Model::modules(case)?;
+        let mut model = Model { config: Fixture::open("deepseek_v4")?.config, tensors: [].into() };
+        for key in ["hidden_size", "moe_intermediate_size", "quantization_config"] {
+            model.config[key] = sizes[key].clone();
+        }
+        let size = |key: &str| model.config[key].as_u64().unwrap() as usize;
+        let (count, hidden) = (size("n_routed_experts"), size("hidden_size"));
+        let mut put = |leaf: &str, raw| model.tensors.insert(format!("layers.1.ffn.{leaf}"), raw);
+        put("gate.weight", Raw::of(&random(0, &[count, hidden])?));
+        put("gate.bias", Raw::of(&random(1, &[count])?));
+        let experts = (0..count).map(|id| format!("experts.{id}"));
+        for (id, expert) in experts.chain(["shared_experts".into()]).enumerate() {
+            for (short, projection) in [("w1", "gate"), ("w3", "up"), ("w2", "down")] {
+                for leaf in ["weight", "scale"] {
+                    let raw = &modules[&format!("{}.{leaf}", module_of(projection, id))];
+                    put(&format!("{expert}.{short}.{leaf}"), raw.clone());
+                }
+            }
+        }
+        check_layer(case, &Checkpoint::open(model.save()?)?.moe_layer(1, CPU)?.unwrap())?;
+    }
+    Ok(())
+}
+
+#[test]
 fn modelopt_may_state_its_algorithm_outside_the_config() -> Result<()> {
     for (case, algorithm) in
         [("modelopt_nvfp4", "NVFP4"), ("modelopt_fp8", "FP8"), ("modelopt_mxfp8", "MXFP8")]
