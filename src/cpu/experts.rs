@@ -10,7 +10,7 @@ use std::ops::Range;
 use candle_core::Result;
 
 use super::activation::activate;
-use super::buffer::{Buffer, row_of};
+use super::buffer::{Buffer, Strided, row_of};
 use super::grouping::{self, Group, Grouping, IdRange, Pair};
 use super::matmul::inputs::{InputEncoding, Inputs};
 use super::matmul::{self, Slice, Weights};
@@ -83,7 +83,8 @@ pub(super) unsafe fn run<S: Simd>(
             let parallel =
                 sets.iter().any(|set| matmul::worth_threads(set.weights.len(), set.down.spec));
             first_pass(s, &groups, parallel);
-            second_pass(s, &groups, parallel, (tokens, width), out);
+            let identity = identity_terms(spec, buffers, tokens.clone());
+            second_pass(s, &groups, &identity, parallel, (tokens, width), out);
         }
     }
     Ok(())
@@ -137,6 +138,26 @@ unsafe fn sets<'a, S: Simd>(
         sets.push(set(&shared.mlp, Grouping::everyone(tokens.len()), &weight, false)?);
     }
     Ok(sets)
+}
+
+/// Each token's input and the sum of its identity experts' weights, if there are such experts.
+///
+/// # Safety
+/// As [`run`]; `tokens` are the spec's.
+unsafe fn identity_terms(
+    spec: &ExpertsSpec,
+    buffers: &[Buffer],
+    tokens: Range<usize>,
+) -> Vec<(Strided, f32)> {
+    let own = i64::from(spec.identity.start)..i64::from(spec.identity.end);
+    let term = |token| {
+        let [xs, ids, weights] =
+            [&spec.xs, &spec.ids, &spec.weights].map(|rows| row_of(buffers, rows, token));
+        // SAFETY: the ids and the weights have an entry for each slot.
+        let weight = |slot| unsafe { own.contains(&ids.id(slot)).then(|| weights.get(slot)) };
+        (xs, (0..spec.slots).filter_map(weight).sum::<f64>() as f32)
+    };
+    if own.is_empty() { Vec::new() } else { tokens.map(term).collect() }
 }
 
 fn largest(groups: &[(&ExpertSet, &Group)]) -> usize {
@@ -207,10 +228,11 @@ fn first_pass<S: Simd>(s: S, groups: &[(&ExpertSet, &Group)], parallel: bool) {
 
 /// # Safety
 /// The first pass has run on `groups`. `out` has rows `tokens`, of `width` entries, for this call
-/// alone.
+/// alone. The `identity` terms' rows are as wide.
 unsafe fn second_pass<S: Simd>(
     s: S,
     groups: &[(&ExpertSet, &Group)],
+    identity: &[(Strided, f32)],
     parallel: bool,
     (tokens, width): (Range<usize>, usize),
     out: Buffer,
@@ -227,6 +249,18 @@ unsafe fn second_pass<S: Simd>(
             let len = rows.min(width - job * rows);
             let count = len.div_ceil(LANES);
             sums.fill(Lanes::ZERO);
+            for (&(xs, weight), sums) in identity.iter().zip(sums.chunks_exact_mut(count)) {
+                s.run(
+                    #[inline(always)]
+                    || {
+                        // SAFETY: the caller's promise.
+                        unsafe { xs.skip(job * rows).read(s, len, 0.0, sums) };
+                        for sum in sums {
+                            s.store(sum, s.mul(s.load(sum), s.splat(weight)));
+                        }
+                    },
+                );
+            }
             for (index, &(set, group)) in groups.iter().enumerate() {
                 let next = match index + 1 {
                     after if after < groups.len() => Some(slice_of(after, job)),

@@ -116,9 +116,7 @@ impl MoeLayer {
                 experts.ids()
             )
         }
-        if parts.identity.is_none() {
-            experts.check_covers(OP, "the gate's rows", count)?;
-        }
+        experts.check_covers(OP, "the gate's rows", count)?;
         let layer = Self { count, hidden, gate, router, experts, shared: None, parts };
         layer.check_router(OP, &layer.router)?;
         Ok(layer)
@@ -236,21 +234,15 @@ impl MoeLayer {
         if let Some(choices) = routing.choices().filter(|&choices| choices > count) {
             bail!("{OP}: expected a routing among {count} experts, got logits for {choices}")
         }
-        let Parts { input_norms, latent, identity, .. } = &self.parts;
-        if input_norms.is_none() && latent.is_none() && identity.is_none() {
+        let Parts { input_norms, latent, .. } = &self.parts;
+        if input_norms.is_none() && latent.is_none() {
             return self.mix(xs, routing);
         }
         let mut wide = self.widened(xs)?;
         if let Some([_, norm]) = input_norms {
             wide = norm.apply(&wide, 1.0)?;
         }
-        let mut ys = self.mix(&wide, routing)?;
-        // Like a shared expert, they belong to the first shard.
-        let has_identity = self.experts.ids().contains(&0) && xs.elem_count() > 0;
-        if let Some(identity) = identity.as_ref().filter(|_| has_identity) {
-            ys = (ys + identity.forward(&wide, routing)?)?;
-        }
-        copy::to_dtype(&ys, xs.dtype())
+        copy::to_dtype(&self.mix(&wide, routing)?, xs.dtype())
     }
 
     /// `xs`, checked, as F32: a layer of several steps rounds only its result.

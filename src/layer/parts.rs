@@ -1,15 +1,9 @@
 //! The parts of a layer that only some families have.
 
-use std::ops::Range;
-
 use candle_core::{D, DType, Device, Result, Tensor, bail};
 
 use super::OP;
 use crate::nn::Linear;
-use crate::ops::experts::Experts;
-use crate::ops::router::Routing;
-use crate::spec::Activation;
-use crate::weights::ExpertWeights;
 
 /// What some families have beside a gate, a router and experts. Their shapes fit the layer.
 #[derive(Clone, Debug, Default)]
@@ -18,8 +12,6 @@ pub(crate) struct Parts {
     /// also divided by the root of H.
     pub input_norms: Option<[RmsNorm; 2]>,
     pub latent: Option<Latent>,
-    /// The gate's last rows may be for experts that give back their input.
-    pub identity: Option<IdentityExperts>,
     /// The experts of each token id, as floats `[V, k]`. The router then only weighs them.
     pub token_table: Option<Tensor>,
 }
@@ -33,11 +25,9 @@ impl Parts {
             let norm = norm.as_ref().map(|norm| norm.to_device(device)).transpose()?;
             Result::Ok(Latent { down: down.to_device(device)?, norm, up: up.to_device(device)? })
         });
-        let identity = self.identity.as_ref().map(|identity| identity.0.to_device(device));
         Ok(Self {
             input_norms: norms.transpose()?,
             latent: latent.transpose()?,
-            identity: identity.transpose()?.map(IdentityExperts),
             token_table: self.token_table.as_ref().map(|ids| ids.to_device(device)).transpose()?,
         })
     }
@@ -85,25 +75,4 @@ pub(crate) struct Latent {
     pub norm: Option<RmsNorm>,
     /// `[H, L]`.
     pub up: Linear,
-}
-
-/// Experts that give back their input. They are held as experts of one weight, which take 1 to 1: so
-/// one call sums their routing weights, for ids of any type and layout.
-#[derive(Clone, Debug)]
-pub(crate) struct IdentityExperts(Experts);
-
-impl IdentityExperts {
-    pub fn new(ids: Range<usize>, device: &Device) -> Result<Self> {
-        let ones =
-            ExpertWeights::from_tensor(&Tensor::ones((ids.len(), 1, 1), DType::F32, device)?)?;
-        let experts = Experts::ungated(ones.clone(), ones)?.activation(Activation::Relu2);
-        Ok(Self(experts.first_id(ids.start.try_into()?)))
-    }
-
-    /// Their weighted sum, for F32 `xs` that are not empty.
-    pub(super) fn forward(&self, xs: &Tensor, routing: &Routing) -> Result<Tensor> {
-        let ones =
-            Tensor::ones([&xs.dims()[..xs.rank() - 1], &[1]].concat(), DType::F32, xs.device())?;
-        xs.broadcast_mul(&self.0.forward(&ones, routing)?)
-    }
 }

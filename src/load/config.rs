@@ -36,7 +36,7 @@ pub struct MoeConfig {
 impl MoeConfig {
     /// Reads the text of a Hugging Face `config.json`.
     ///
-    /// A byte-order mark, `Infinity`, `NaN`, keys under `text_config` and keys that do not bear on
+    /// A byte-order mark, `Infinity`, `NaN`, keys under `text_config` or the like and keys that do not bear on
     /// the block are all accepted. Sizes must be present; an absent option takes its default in
     /// transformers. A null flag is false, and a null count of shared experts is 0.
     ///

@@ -108,9 +108,10 @@ impl Keys {
         self.read.borrow().contains(key)
     }
 
-    /// The same keys with `changes`, none of them read yet.
+    /// The same keys with `changes` and without `per_layer_config`, none of them read yet.
     pub fn with(&self, changes: impl IntoIterator<Item = (String, Value)>) -> Self {
-        let own = self.own.clone().into_iter().chain(changes).collect();
+        let kept = self.own.iter().filter(|(key, _)| *key != "per_layer_config");
+        let own = kept.map(|(key, value)| (key.clone(), value.clone())).chain(changes).collect();
         Self { own, other: self.other.clone(), ..Self::default() }
     }
 

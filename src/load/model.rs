@@ -115,10 +115,11 @@ impl Model {
     /// `None` if every layer is dense. Errors call the family `name`.
     pub fn read(keys: &Keys, family: &'static Family, name: &str) -> Result<Option<Self>> {
         let unfolded = unfold_block_configs(keys, family)?;
-        let keys = unfolded.as_ref().unwrap_or(keys);
+        let (overrides, keys) =
+            (keys.entries("per_layer_config")?, unfolded.as_ref().unwrap_or(keys));
         let Some(mut model) = Self::read_own(keys, family, name)? else { return Ok(None) };
         // transformers lets any layer override any key, or skip a part of itself.
-        for (layer, changes) in keys.entries("per_layer_config")? {
+        for (layer, changes) in overrides {
             let (Ok(index), Some(changes)) = (layer.parse(), changes.as_object()) else {
                 bail!(
                     "expected per_layer_config to have an object for each of some layers, got {layer}"

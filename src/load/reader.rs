@@ -14,7 +14,7 @@ use super::packing::{self, Encoding};
 use super::source::{RANDOM, Role, Source, StoredType, refuse_variable};
 use crate::format::Format;
 use crate::layer::MoeLayer;
-use crate::layer::parts::{IdentityExperts, Latent, Parts, RmsNorm};
+use crate::layer::parts::{Latent, Parts, RmsNorm};
 use crate::nn::Linear;
 use crate::ops::experts::Experts;
 use crate::tensors::copy;
@@ -99,6 +99,9 @@ impl BlockReader<'_> {
         if held.len() < count {
             experts = experts.first_id(held.start.try_into()?);
         }
+        if block.identity_experts > 0 {
+            experts = experts.with_identity(count.try_into()?, block.identity_experts.try_into()?);
+        }
         if block.weighs_input {
             experts = experts.weigh_input();
         }
@@ -107,12 +110,10 @@ impl BlockReader<'_> {
             let norm = |name| RmsNorm::new(self.small(name, &[hidden], ONES)?, *eps);
             Result::Ok([norm(router)?, norm(experts)?])
         });
-        let identity = (choices > count).then(|| IdentityExperts::new(count..choices, device));
         let table = block.token_table.as_ref().map(|(name, dims)| self.token_table(name, *dims));
         let parts = Parts {
             input_norms: norms.transpose()?,
             latent: latent.transpose()?,
-            identity: identity.transpose()?,
             token_table: table.transpose()?,
         };
         let layer = MoeLayer::with_parts(gate, router, experts, parts)?;

@@ -58,6 +58,8 @@ pub struct Experts {
     /// Other experts may hold the ids that these lack.
     is_shard: bool,
     weigh_input: bool,
+    /// The first id and the number of experts that give back their input.
+    identity: (u32, u32),
 }
 
 /// One expert for every token, and the F32 logits `[.., 1]` whose sigmoid weighs it.
@@ -137,6 +139,7 @@ impl Experts {
             first_id: 0,
             is_shard: false,
             weigh_input: false,
+            identity: (0, 0),
         })
     }
 
@@ -253,6 +256,7 @@ impl Experts {
         let mut spec =
             ExpertsSpec::new(&mut operands, routed, xs, routing.weights(), routing.ids())?;
         (spec.first_id, spec.weigh_input) = (self.first_id, self.weigh_input);
+        spec.identity = self.identity_ids();
         if let Some((expert, logits)) = shared {
             let logits = operands.optional_rows("the shared expert's gate", logits)?;
             spec.shared = Some(Shared { mlp: expert.mlp(&mut operands)?, logits });
@@ -274,13 +278,33 @@ impl Experts {
         let pairs = PairIds { op: OP, ids, tokens, slots, first_id: self.first_id, experts };
         let routed = self.pass(pairs, xs, Some(routing.weights().clone()))?;
         // candle's GPU kernels cannot take an empty tensor.
-        let Some((expert, logits)) = shared.filter(|_| xs.elem_count() > 0) else {
+        if xs.elem_count() == 0 || (shared.is_none() && self.identity_ids().is_empty()) {
             return routed.run(xs.dtype());
-        };
-        let everyone = PairIds { op: OP, ids: None, tokens, slots: 1, first_id: 0, experts: 1 };
-        let weights = logits.map(candle_nn::ops::sigmoid).transpose()?;
-        let shared = Pass { weigh_input: false, ..expert.pass(everyone, xs, weights)? };
-        copy::to_dtype(&(routed.run(DType::F32)? + shared.run(DType::F32)?)?, xs.dtype())
+        }
+        let mut sum = routed.run(DType::F32)?;
+        if !self.identity_ids().is_empty() {
+            sum = (sum + self.identity_terms(xs, routing)?)?;
+        }
+        if let Some((expert, logits)) = shared {
+            let everyone = PairIds { op: OP, ids: None, tokens, slots: 1, first_id: 0, experts: 1 };
+            let weights = logits.map(candle_nn::ops::sigmoid).transpose()?;
+            let shared = Pass { weigh_input: false, ..expert.pass(everyone, xs, weights)? };
+            sum = (sum + shared.run(DType::F32)?)?;
+        }
+        copy::to_dtype(&sum, xs.dtype())
+    }
+
+    /// What the identity experts add, in F32. Experts of one weight, which take 1 to 1, sum their
+    /// routing weights for ids of any type and layout.
+    fn identity_terms(&self, xs: &Tensor, routing: &Routing) -> Result<Tensor> {
+        let (ids, ones) =
+            (self.identity_ids(), |dims: &[usize]| Tensor::ones(dims, DType::F32, xs.device()));
+        let unit = ExpertWeights::from_tensor(&ones(&[ids.len(), 1, 1])?)?;
+        let counters =
+            Self::ungated(unit.clone(), unit)?.activation(Activation::Relu2).first_id(ids.start);
+        let shares =
+            counters.forward(&ones(&[&xs.dims()[..xs.rank() - 1], &[1]].concat())?, routing)?;
+        copy::to_dtype(xs, DType::F32)?.broadcast_mul(&shares)
     }
 
     fn stepwise_in_chunks(
@@ -336,6 +360,17 @@ impl Experts {
         Self { weigh_input: true, ..self }
     }
 
+    /// Adds `count` experts that give back their input, as in LongCat, with the ids from `first` on.
+    pub(crate) fn with_identity(self, first: u32, count: u32) -> Self {
+        Self { identity: (first, count), ..self }
+    }
+
+    /// Like a shared expert, they belong to the shard that has expert 0.
+    fn identity_ids(&self) -> std::ops::Range<u32> {
+        let (first, count) = self.identity;
+        if self.ids().contains(&0) { first..first + count } else { 0..0 }
+    }
+
     /// The ids that these experts answer to.
     pub(crate) fn ids(&self) -> std::ops::Range<usize> {
         let first = self.first_id as usize;
@@ -344,7 +379,7 @@ impl Experts {
 
     /// Refuses a choice among `count` ids, of which some would give zeros that no shard makes up.
     pub(crate) fn check_covers(&self, op: &str, chooser: &str, count: usize) -> Result<()> {
-        let held = self.up.dims().0;
+        let held = self.up.dims().0 + self.identity_ids().len();
         if held < count && !self.is_shard {
             bail!(
                 "{op}: expected {count} experts for {chooser}, got {held}; \

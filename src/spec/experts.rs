@@ -1,5 +1,7 @@
 //! A validated pass through a set of experts.
 
+use std::ops::Range;
+
 use candle_core::{Result, Tensor, bail};
 
 use super::{Activation, Matrices, Operands, Rows, count_tokens};
@@ -22,12 +24,15 @@ pub(crate) struct Shared {
 }
 
 /// `out[t] = Σ weights[t, s] * routed[ids[t, s] - first_id](xs[t]) + shared(xs[t])`, in `xs`'s
-/// type. A slot whose id is out of range adds nothing, whatever its weight.
+/// type. A slot whose id is an `identity` expert's adds its weight times `xs[t]`. One whose id is
+/// otherwise out of range adds nothing, whatever its weight.
 #[derive(Debug)]
 pub(crate) struct ExpertsSpec {
     pub routed: Mlp,
     pub shared: Option<Shared>,
     pub first_id: u32,
+    /// Empty if `weigh_input`.
+    pub identity: Range<u32>,
     /// The routing weight multiplies the expert's input, as in Llama 4, and not its output.
     pub weigh_input: bool,
     pub tokens: usize,
@@ -52,6 +57,7 @@ impl ExpertsSpec {
             routed,
             shared: None,
             first_id: 0,
+            identity: 0..0,
             weigh_input: false,
             tokens,
             slots,

@@ -137,6 +137,7 @@ FN void matvec(CONSTANT MatvecArgs& args, Thread t, u32 set, const DEVICE u8* xs
 struct MatvecSumArgs {
     DeviceMatrices downs[2];  // routed, shared
     DeviceRoute route;        // with weights only if they multiply the output
+    DeviceIdentity identity;
     DeviceRows logits;
     u64 hidden_offsets[2], hidden_strides[2];
     u32 sets, out_dtype;
@@ -147,7 +148,7 @@ struct MatvecSumArgs {
 template <u32 KIND, int LANES>
 FN void matvec_sum(CONSTANT MatvecSumArgs& args, Thread t, const DEVICE u8* hidden,
                    const DEVICE u8* ids, const DEVICE u8* weights, const DEVICE u8* logits,
-                   MatrixData routed, MatrixData shared, DEVICE u8* out) {
+                   MatrixData routed, MatrixData shared, const DEVICE u8* xs, DEVICE u8* out) {
     const u32 token = t.block_y, top = t.block_x * 4 * LANES, row = top + 4 * (t.lane % LANES);
     Floats<4> sums = {};
     NO_UNROLL for (u32 set = 0; set < args.sets; set++) {
@@ -182,17 +183,20 @@ FN void matvec_sum(CONSTANT MatvecSumArgs& args, Thread t, const DEVICE u8* hidd
     share_sums<LANES>(t, sums);
     const u32 n = args.downs[0].n;
     if (t.index < 4 * LANES && top + t.index < n) {
-        store_float(out, args.out_dtype, u64(token) * n + top + t.index,
-                    gather_sum<LANES>(t, t.index, 0, t.warps));
+        float sum = gather_sum<LANES>(t, t.index, 0, t.warps);
+        if (args.identity.route.experts > 0) {
+            sum += identity_term(args.identity, ids, weights, xs, token, top + t.index);
+        }
+        store_float(out, args.out_dtype, u64(token) * n + top + t.index, sum);
     }
 }
 
-#define MATVEC_SUM(name, KIND, LANES, blocks)                                      \
-    KERNEL(name, 256, blocks, MatvecSumArgs, IN(1, u8, hidden), IN(2, u8, ids),    \
-           IN(3, u8, weights), IN(4, u8, logits), MATRIX_BUFFERS(5, 6, 7, routed), \
-           MATRIX_BUFFERS(8, 9, 10, shared), OUT(11, u8, out)) {                   \
-        matvec_sum<KIND, LANES>(args, THIS_THREAD, hidden, ids, weights, logits,   \
-                                MATRIX_DATA(routed), MATRIX_DATA(shared), out);    \
+#define MATVEC_SUM(name, KIND, LANES, blocks)                                       \
+    KERNEL(name, 256, blocks, MatvecSumArgs, IN(1, u8, hidden), IN(2, u8, ids),     \
+           IN(3, u8, weights), IN(4, u8, logits), MATRIX_BUFFERS(5, 6, 7, routed),  \
+           MATRIX_BUFFERS(8, 9, 10, shared), IN(11, u8, xs), OUT(12, u8, out)) {    \
+        matvec_sum<KIND, LANES>(args, THIS_THREAD, hidden, ids, weights, logits,    \
+                                MATRIX_DATA(routed), MATRIX_DATA(shared), xs, out); \
     }
 
 #if VARIANT_floats

@@ -92,6 +92,25 @@ FN float pair_weight(CONSTANT DeviceRoute& route, const DEVICE u8* weights, u32 
     return load_float(weights, route.weights.dtype, start + slot * route.weights.step);
 }
 
+// Experts that give back their input. Their route has none if the layer has none.
+struct DeviceIdentity {
+    DeviceRoute route;
+    DeviceRows xs;
+};
+
+// What those of a token add to one column.
+FN float identity_term(CONSTANT DeviceIdentity& identity, const DEVICE u8* ids,
+                       const DEVICE u8* weights, const DEVICE u8* xs, u32 token, u32 column) {
+    float total = 0.0f;
+    NO_UNROLL for (u32 slot = 0; slot < identity.route.slots; slot++) {
+        if (pair_expert(identity.route, ids, token, slot) < identity.route.experts) {
+            total += pair_weight(identity.route, weights, token, slot);
+        }
+    }
+    const u64 start = row_start(identity.xs, identity.route.first_token + token);
+    return total * load_float(xs, identity.xs.dtype, start + column * identity.xs.step);
+}
+
 // The shared expert's weight.
 FN float sigmoid_of_logit(CONSTANT DeviceRows& rows, const DEVICE u8* logits, u64 token) {
     if (rows.dtype == DTYPE_NONE) return 1.0f;

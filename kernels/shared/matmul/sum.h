@@ -3,6 +3,7 @@
 // Grid: x runs over tokens, y over runs of four columns a thread.
 struct SumArgs {
     DeviceRoute route;  // with weights only if they multiply the output
+    DeviceIdentity identity;
     DeviceRows logits;
     u64 shared_offset, stride;  // in `products`, multiples of 4
     u32 has_shared, width, out_dtype, unused;
@@ -22,7 +23,7 @@ FN float slot_weight(CONSTANT SumArgs& args, const DEVICE u8* ids, const DEVICE 
 // Sums each token's weighed products in slot order, then the shared expert's. Each lane looks up
 // one slot's weight for the warp.
 KERNEL(sum_slots, 256, 4, SumArgs, IN(1, u32, products), IN(2, u8, ids), IN(3, u8, weights),
-       IN(4, u8, logits), OUT(5, u8, out)) {
+       IN(4, u8, logits), IN(5, u8, xs), OUT(6, u8, out)) {
     enum : u32 { IN_FLIGHT = 4 };
     const Thread t = THIS_THREAD;
     const u32 token = t.block_x, column = 4 * (t.block_y * t.threads + t.index),
@@ -49,6 +50,12 @@ KERNEL(sum_slots, 256, 4, SumArgs, IN(1, u32, products), IN(2, u8, ids), IN(3, u
             UNROLL for (int i = 0; i < 4; i++) {
                 sums.at[i] = fma32(weight, bits_to_float(loaded[v].at[i]), sums.at[i]);
             }
+        }
+    }
+    if (args.identity.route.experts > 0) {
+        UNROLL for (u32 i = 0; i < 4; i++) {
+            if (i < count)
+                sums.at[i] += identity_term(args.identity, ids, weights, xs, token, column + i);
         }
     }
     store_adjacent(out, args.out_dtype, (args.route.first_token + token) * args.width + column,

@@ -5,7 +5,8 @@ use candle_core::{DType, Result};
 
 use super::mlps;
 use super::operands::{
-    DeviceMatrices, DeviceRoute, Inputs, Pass, Product, Route, Sink, Source, matrix_bindings,
+    DeviceIdentity, DeviceMatrices, DeviceRoute, Inputs, Pass, Product, Route, Sink, Source,
+    matrix_bindings,
 };
 use crate::format::RUN_LEN;
 use crate::gpu::plan::args::{DeviceRows, device_struct, dtype_code};
@@ -41,6 +42,7 @@ device_struct! {
     struct MatvecSumArgs {
         downs: [DeviceMatrices; 2],
         route: DeviceRoute,
+        identity: DeviceIdentity,
         logits: DeviceRows,
         hidden_offsets: [u64; 2],
         hidden_strides: [u64; 2],
@@ -244,10 +246,11 @@ fn multiply_and_sum(
         Binding::optional(logits),
     ];
     bindings.extend(downs.into_iter().flat_map(matrix_bindings));
-    bindings.push(Binding::Write(out));
+    bindings.extend([Binding::rows(&spec.xs), Binding::Write(out)]);
     let args = Args::new(&MatvecSumArgs {
         downs: downs.map(|m| m.map_or(DeviceMatrices::zeroed(), DeviceMatrices::new)),
         route: route.for_device()?,
+        identity: DeviceIdentity::new(spec, route)?,
         logits: DeviceRows::optional(logits)?,
         hidden_offsets: [0, 1].map(|set| hidden.get(set).map_or(0, |rows| rows.offset as u64)),
         hidden_strides: [0, 1].map(|set| hidden.get(set).map_or(0, |rows| rows.stride as u64)),

@@ -145,6 +145,22 @@ impl<'a> Route<'a> {
 }
 
 device_struct! {
+    /// Experts that give back their input.
+    pub(super) struct DeviceIdentity {
+        route: DeviceRoute,
+        xs: DeviceRows,
+    }
+}
+
+impl DeviceIdentity {
+    /// For the tokens of `route`, which has the routing weights.
+    pub fn new(spec: &ExpertsSpec, route: Route) -> Result<Self> {
+        let own = Route { first_id: spec.identity.start, experts: spec.identity.len(), ..route };
+        Ok(Self { route: own.for_device()?, xs: DeviceRows::new(&spec.xs)? })
+    }
+}
+
+device_struct! {
     pub(super) struct Inputs {
         rows: DeviceRows,
         first_token: u64,

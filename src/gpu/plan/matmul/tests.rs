@@ -53,6 +53,7 @@ fn layer(format: Format, tokens: usize) -> ExpertsSpec {
         routed: mlp(format, EXPERTS),
         shared: None,
         first_id: 0,
+        identity: 0..0,
         weigh_input: false,
         tokens,
         slots: SLOTS,

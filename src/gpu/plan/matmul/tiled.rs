@@ -7,7 +7,9 @@ use candle_core::{DType, Result, bail};
 
 use super::grouping::{GROUPING_BYTES, chunks, group_pairs};
 use super::mlps;
-use super::operands::{DeviceRoute, Gate, Product, Route, Sink, Source, TileArgs, matrix_bindings};
+use super::operands::{
+    DeviceIdentity, DeviceRoute, Gate, Product, Route, Sink, Source, TileArgs, matrix_bindings,
+};
 use super::prepare::{Prepared, TileEncoding, prepared_bytes};
 use super::tiles::Tiles;
 use crate::gpu::plan::args::{DeviceRows, device_struct, dtype_code};
@@ -20,6 +22,7 @@ const FLOAT: usize = size_of::<f32>();
 device_struct! {
     struct SumArgs {
         route: DeviceRoute,
+        identity: DeviceIdentity,
         logits: DeviceRows,
         shared_offset: u64,
         stride: u64,
@@ -104,6 +107,7 @@ fn sum_slots(
         shared_bytes: 0,
         args: Args::new(&SumArgs {
             route: route.for_device()?,
+            identity: DeviceIdentity::new(spec, route)?,
             logits: DeviceRows::optional(logits)?,
             shared_offset: shared.offset as u64,
             stride: shared.stride as u64,
@@ -117,6 +121,7 @@ fn sum_slots(
             Binding::optional(route.ids),
             Binding::optional(route.weights),
             Binding::optional(logits),
+            Binding::rows(&spec.xs),
             Binding::Write(out),
         ],
     })

@@ -132,7 +132,10 @@ fn loaded_identity_experts(backend: &Backend) -> Result<()> {
     let mut random = Random::new(2);
     let (xs, seed) =
         ([random.normal(&[9, CHOICES], 2.0, F32)?], random.normal(&[9, CHOICES], 1.0, F32)?);
-    nmse(&layer.forward(&backend.put(&xs[0])?)?, &expected(&[values(&xs[0])?]), 3e-10)?;
+    for (tokens, view) in [1, 2, 9, 70, 300].into_iter().zip(VIEWS) {
+        let xs = random.normal(&[tokens, CHOICES], 2.0, F32)?;
+        nmse(&layer.forward(&view.of(backend, &xs)?)?, &expected(&[values(&xs)?]), 3e-10)?;
+    }
     let got = gradients(backend, View::Contiguous, &xs, &|t| Ok(layer.forward(&t[0])?), &seed)?;
     compare(&got, &xs, &expected, &seed, bound(F32))
 }
