@@ -20,7 +20,9 @@ assert_quantised!(
 );
 
 const fn is_direct<S: Simd, U: Unpack>(tokens: usize) -> bool {
-    tokens <= S::DIRECT_TOKENS && tokens <= U::DIRECT_TOKENS
+    tokens <= S::DIRECT_TOKENS
+        && tokens <= U::DIRECT_TOKENS
+        && (!S::COMPACT || U::FORMAT.has_encoder())
 }
 
 /// A run that prefetches as many bytes as it holds as its words are read: memory serves an even

@@ -160,7 +160,7 @@ pub(super) unsafe fn for_each_run<S: Simd, U: Unpack>(
         let block = unsafe { PanelBlock::new(s, start.add(index * unpack.bytes())) };
         let (header, first) = (&mut unpack.header(block), index * unpack.runs());
         unpack.complete(block, header);
-        if const { U::UNROLLS && S::UNROLLS } {
+        if const { U::UNROLLS && !S::COMPACT } {
             // Up to four runs share bytes, and unrolling them fixes their shifts. Each reads those bytes
             // afresh: with the address in view, the compiler would keep them by spilling them.
             for quad in 0..unpack.runs() / 4 {
@@ -170,7 +170,7 @@ pub(super) unsafe fn for_each_run<S: Simd, U: Unpack>(
                     body(first + run, &unsafe { Packed::new(s, unpack, block, header, run) });
                 });
             }
-        } else if const { S::UNROLLS && U::FORMAT.block_len() == 2 * RUN_LEN } {
+        } else if const { !S::COMPACT && U::FORMAT.block_len() == 2 * RUN_LEN } {
             unroll!(run in [0, 1] {
                 // SAFETY: the block has this run.
                 body(first + run, &unsafe { Packed::new(s, unpack, block, header, run) });

@@ -96,8 +96,9 @@ pub(super) unsafe trait Simd: Copy + Send + Sync + 'static {
     const TILE: Tile = Tile { panels: 1, tokens: Self::PANEL_TOKENS };
     /// Up to this many tokens, blocks are unpacked in registers and not staged in memory.
     const DIRECT_TOKENS: usize;
-    /// Whether a block's runs are unrolled.
-    const UNROLLS: bool = true;
+    /// Whether the tier's code is so large that, to keep the build short, a block's runs are not
+    /// unrolled, and the formats without an encoder are always staged.
+    const COMPACT: bool = false;
     /// Whether [`dot`](Self::dot) takes codes that need all 8 bits as signed, and so less 128.
     const SIGNED_CODES: bool = false;
     /// The largest code that [`dot`](Self::dot) can multiply by any activations. For larger ones,

@@ -48,9 +48,9 @@ unsafe impl Simd for Portable {
     const REGISTERS: usize = 32;
     const PANEL_TOKENS: usize = 8;
     const TILE: Tile = Tile { panels: 2, tokens: 6 };
-    /// These two keep the build short: this tier's code is the largest, and gains least from them.
-    const DIRECT_TOKENS: usize = 0;
-    const UNROLLS: bool = false;
+    /// Fewer than AVX-512's, to keep the build short.
+    const DIRECT_TOKENS: usize = 1;
+    const COMPACT: bool = true;
 
     #[inline(never)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
