@@ -83,9 +83,13 @@ impl MoeConfig {
     /// The number of routed experts, E.
     ///
     /// # Errors
-    /// If the model has no experts, or its layers differ and [`layer`](Self::layer) chose none.
+    /// If the model has no experts, or its layers differ in E and [`layer`](Self::layer) chose none.
     pub fn expert_count(&self) -> Result<usize> {
-        Ok(within("MoeConfig::expert_count", self.block())?.1.count)
+        let count = match (&self.model, self.layer) {
+            (Some(model), None) => model.common_count(),
+            _ => self.block().map(|(_, settings)| settings.count),
+        };
+        within("MoeConfig::expert_count", count)
     }
 
     /// Whether a stack of experts may be stored as `[E, K, N]`.

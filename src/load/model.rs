@@ -210,6 +210,19 @@ impl Model {
         self.layers.contains(layer) && self.count.at(Some(layer)).is_some_and(|count| count > 0)
     }
 
+    /// The E of every layer that has experts, whatever else differs between them.
+    pub fn common_count(&self) -> Result<usize> {
+        let counts = (0..self.depth).filter_map(|layer| {
+            let own = self.for_layer(Some(layer)).filter(|own| own.has_experts(layer))?;
+            own.count.at(Some(layer))
+        });
+        let counts = PerLayer(counts.collect());
+        match if counts.0.is_empty() { &self.count } else { &counts }.at(None) {
+            Some(count) => Ok(count),
+            None => bail!("{LAYERS_DIFFER}"),
+        }
+    }
+
     /// The settings of `layer`, or else those that all layers share.
     pub fn settings(&self, layer: Option<usize>) -> Result<LayerSettings> {
         let family = self.family;
@@ -441,10 +454,9 @@ fn read_jitter(keys: &Keys, family: &Family, top_k: &PerLayer) -> Result<f64> {
 }
 
 fn read_hashed_layers(keys: &Keys, family: &Family) -> Result<(Vec<bool>, usize)> {
-    if family.picking != Picking::ByTokenAtFirst {
-        return Ok((vec![], 0));
-    }
-    let leading = vec![true; keys.optional("num_hash_layers", Keys::size, 3, 0)?.min(MAX_DEPTH)];
+    let Picking::ByTokenAtFirst(default) = family.picking else { return Ok((vec![], 0)) };
+    let leading =
+        vec![true; keys.optional("num_hash_layers", Keys::size, default, 0)?.min(MAX_DEPTH)];
     let hashed = read_kinds(keys, "mlp_layer_types", &["hash_moe", "moe"])?.unwrap_or(leading);
     let ids =
         if hashed.contains(&true) { keys.required(&["vocab_size"], Keys::positive)? } else { 0 };

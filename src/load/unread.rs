@@ -120,6 +120,8 @@ const ROUTING: &[Setting] = &[
         ],
         |value, model| value.as_str().and_then(scoring_named) == Some(model.scoring),
     ),
+    // It divides the logits.
+    (&["gate_temp"], |value, _| number(value) == Some(1.0)),
     (&["moe_router_use_sigmoid"], |value, model| value == (model.scoring == Scoring::Sigmoid)),
     (&["norm_topk_prob", "norm_expert_weight", "moe_renormalize", "route_norm"], |value, model| {
         value == model.renormalize

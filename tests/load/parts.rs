@@ -109,7 +109,16 @@ fn layers_may_differ_in_experts_k_and_width() -> Result<()> {
         assert_eq!(last.route(fixture.xs())?.ids().dims(), [2, 7, 1]);
     }
     for name in ["step3p5", "deepseek_v4_hashed"] {
-        assert_refused(Fixture::open(name)?.config()?.expert_count(), &["layers differ"]);
+        let fixture = Fixture::open(name)?;
+        let config = fixture.config()?;
+        assert_refused(MoeLayer::load(&config, fixture.vb(DType::F32)), &["layers differ"]);
+        assert_eq!(config.expert_count()?, 8);
+    }
+    for keys in [
+        json!({"num_local_experts": [0, 6, 6, 6]}),
+        json!({"num_local_experts": 6, "per_layer_config": {"1": {"num_experts_per_tok": 1}}}),
+    ] {
+        assert_eq!(with_keys("qwen3_moe", keys)?.config()?.expert_count()?, 6);
     }
     Ok(())
 }
@@ -119,7 +128,7 @@ fn layers_may_differ_in_experts_k_and_width() -> Result<()> {
 fn the_keys_of_published_configs_give_the_same_layer() -> Result<()> {
     let no_types = || json!({"mlp_layer_types": "absent"});
     let limits = |limit| json!([null, limit, 0, 0]);
-    let cases: [(&str, Value, &[usize]); 9] = [
+    let cases: [(&str, Value, &[usize]); 12] = [
         (
             "deepseek_v32",
             json!({"first_k_dense_replace": 1, "moe_layer_freq": 1, "topk_method": "noaux_tc"}),
@@ -130,6 +139,9 @@ fn the_keys_of_published_configs_give_the_same_layer() -> Result<()> {
             json!({"num_hash_layers": 2, "topk_method": "noaux_tc", "n_group": null}),
             &[0, 1, 2, 3],
         ),
+        ("deepseek_v4", json!({"model_type": "deepseek_v41", "gate_temp": 1.0}), &[0, 1, 2, 3]),
+        ("mimo_v2_flash", json!({"model_type": "mimo_v2"}), &[1, 2, 3]),
+        ("unlimited_ocr", json!({"model_type": "unlimited-ocr"}), &[1, 2, 3]),
         ("axk2", json!({"first_k_dense_replace": 1, "moe_layer_freq": [1, 1, 0, 1]}), &[1, 3]),
         (
             "mimo_v2_flash",
@@ -183,6 +195,7 @@ fn the_keys_of_published_configs_give_the_same_layer() -> Result<()> {
         ("step3p5", "swiglu_limits", json!([0, -1])),
         ("step3p5", "moe_layers_enum", json!("1-3")),
         ("deepseek_v4", "scoring_func", json!("softmax")),
+        ("deepseek_v4", "gate_temp", json!(2.0)),
         ("deepseek_v32", "mlp_layer_types", json!(["hash_moe"])),
         ("kimi_k3", "activation_situ_beta", json!(0)),
     ] {
@@ -207,7 +220,75 @@ fn a_text_model_is_found_however_it_is_nested() -> Result<()> {
         fixture.config = json!({"model_type": "wrapper", key: nested});
         fixture.check(&fixture.read()?, EXACT)?;
     }
-    Ok(())
+    // DeepSeek-OCR's text model has no type of its own.
+    let mut untyped = text;
+    untyped.as_object_mut().unwrap().remove("model_type");
+    fixture.config = json!({"model_type": "deepseek_vl_v2", "language_config": untyped});
+    fixture.check(&fixture.read()?, EXACT)
+}
+
+#[test]
+fn the_bias_for_image_tokens_is_passed_over() -> Result<()> {
+    let bias = random(0, &[8])?;
+    for (name, model_type, architecture) in [
+        ("deepseek_v4", "deepseek_v4", "deepseek4"),
+        ("deepseek_v4_hashed", "deepseek_v4", "deepseek4"),
+        ("deepseek_v4", "deepseek_v41", "deepseek41"),
+    ] {
+        let mut fixture = with_keys(name, json!({"model_type": model_type}))?;
+        fixture.put("gate.bias_vl", bias.clone());
+        for layer in fixture.every_way()? {
+            fixture.check(&layer?, EXACT)?;
+        }
+        let mut file = renamed("deepseek_v4", architecture)?;
+        file.put("blk.1.exp_probs_b_vl.bias", &bias)?;
+        Fixture::open("deepseek_v4")?.check(&file.layer()?, EXACT)?;
+    }
+    let mut other = Fixture::open("deepseek_v3")?;
+    other.put("gate.bias_vl", bias);
+    other.assert_always_refused(&["gate.bias_vl", "no use"])
+}
+
+/// mlx-lm gives these modules other names, and calls each block `mlp`.
+#[test]
+fn the_names_of_mlx_give_the_same_layer() -> Result<()> {
+    let ling = [("mlp.gate.weight", "mlp.gate.gate_proj.weight")];
+    let kimi = [("block_sparse_moe.", "mlp."), ("gate.e_score", "e_score")];
+    let laguna = [("mlp.gate.weight", "mlp.gate.proj.weight"), ("experts.e_score", "gate.e_score")];
+    let step = [
+        (".moe.gate.weight", ".mlp.gate.gate.weight"),
+        (".moe.router_bias", ".mlp.gate.router_bias"),
+        (".moe.", ".mlp.switch_mlp."),
+        (".share_expert.", ".mlp.share_expert."),
+    ];
+    for (name, changes) in [
+        ("bailing_moe", &ling[..]),
+        ("bailing_moe_v2", &ling),
+        ("kimi_linear", &kimi),
+        ("kimi_k3", &kimi),
+        ("laguna", &laguna),
+        ("step3p5", &step),
+    ] {
+        println!("{name}");
+        let mut fixture = Fixture::open(name)?;
+        for (old, new) in changes {
+            assert!(fixture.tensors.keys().any(|name| name.contains(old)), "{old}");
+            let rename = |(name, tensor): (String, Tensor)| (name.replace(old, new), tensor);
+            fixture.tensors = fixture.tensors.into_iter().map(rename).collect();
+        }
+        fixture.prefix = format!("{}.mlp", fixture.prefix.rsplit_once('.').unwrap().0);
+        for layer in fixture.every_way()? {
+            fixture.check(&layer?, EXACT)?;
+        }
+    }
+
+    let mut fixture = with_keys("deepseek_v4", json!({"model_type": "deepseek_v41"}))?;
+    for (old, new) in [("w1", "gate_proj"), ("w3", "up_proj"), ("w2", "down_proj")] {
+        let each: Vec<_> =
+            (0..8).map(|n| fixture.take(&format!("experts.{n}.{old}.weight"))).collect();
+        fixture.put(&format!("experts.switch_mlp.{new}.weight"), Tensor::stack(&each, 0)?);
+    }
+    fixture.check(&fixture.read()?, EXACT)
 }
 
 fn renamed(name: &str, architecture: &str) -> Result<File> {
@@ -238,6 +319,75 @@ fn architectures_that_differ_only_in_name() -> Result<()> {
         for architecture in architectures {
             println!("{architecture}");
             Fixture::open(name)?.check(&renamed(name, architecture)?.layer()?, EXACT)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn maple_clamps_before_the_activation() -> Result<()> {
+    const LIMIT: f32 = 0.25;
+    let mut file = renamed("mixtral", "maple")?;
+    let fixture = Fixture::open("mixtral")?;
+    file.set("maple.swiglu_clamp_exp", Meta::Array(vec![Meta::F32(LIMIT); 4]));
+    let (layer, xs) = (file.layer()?, fixture.xs().flatten_to(1)?);
+
+    let routing = fixture.read()?.route(&xs)?;
+    let (ids, (tokens, k)) = (routing.ids().flatten_all()?, routing.ids().dims2()?);
+    let mut product = |name: &str, columns: &Tensor| -> Result<Tensor> {
+        let stack = file.take(&format!("blk.1.ffn_{name}_exps.weight"))?;
+        Ok(stack.index_select(&ids, 0)?.matmul(columns)?)
+    };
+    let columns = xs.repeat((1, k))?.reshape((tokens * k, (), 1))?;
+    let gate = product("gate", &columns)?.minimum(LIMIT)?.silu()?;
+    let up = product("up", &columns)?.clamp(-LIMIT, LIMIT)?;
+    let each = product("down", &(gate * up)?)?.reshape((tokens, k, ()))?;
+    let expected = each.broadcast_mul(&routing.weights().unsqueeze(2)?)?.sum(1)?;
+    assert!(nmse(&expected, &fixture.outputs["ys"].flatten_to(1)?)? > 0.01);
+    assert_close(&layer.forward(&xs)?, &expected, EXACT)
+}
+
+#[test]
+fn maion_coder_routes_outside_its_latent_space() -> Result<()> {
+    let (fixture, mut file) = (Fixture::open("mixtral")?, renamed("mixtral", "maion-coder")?);
+    let (plain, xs) = (fixture.read()?, fixture.xs());
+    let hidden = xs.dim(2)?;
+    let (down, up) = (random(0, &[hidden, hidden])?, random(1, &[hidden, hidden])?);
+    file.set("maion-coder.moe_latent_size", Meta::U32(hidden as u32));
+    file.put("blk.1.ffn_latent_down.weight", &down)?;
+    file.put("blk.1.ffn_latent_up.weight", &up)?;
+    let inner = plain.forward_routed(&xs.broadcast_matmul(&down.t()?)?, &plain.route(xs)?)?;
+    assert_close(&file.layer()?.forward(xs)?, &inner.broadcast_matmul(&up.t()?)?, EXACT)
+}
+
+#[test]
+fn arctic_leaves_its_parallel_mlp_to_the_model() -> Result<()> {
+    let layer = |architecture| -> Result<_> {
+        let mut file = renamed("mixtral", architecture)?;
+        for stem in ["ffn_gate", "ffn_up", "ffn_down", "ffn_norm_exps"] {
+            file.put(&format!("blk.1.{stem}.weight"), &random(0, &[4, 4])?)?;
+        }
+        Ok(file.layer())
+    };
+    assert_refused(layer("dbrx")?, &["blk.1.ffn_", "no use"]);
+    Fixture::open("mixtral")?.check(&layer("arctic")??, EXACT)
+}
+
+#[test]
+fn renamed_architectures_read_their_scale_and_norm() -> Result<()> {
+    let fixture = Fixture::open("bailing_moe")?;
+    let raw = fixture.read()?.route(fixture.xs())?.weights().clone();
+    let normed = raw.broadcast_div(&raw.sum_keepdim(2)?)?;
+    for architecture in ["deepseek", "deepseek2-ocr", "mistral4", "mistral-large4", "xing4_0"] {
+        println!("{architecture}");
+        let mut file = renamed("bailing_moe", architecture)?;
+        file.set(&format!("{architecture}.expert_weights_scale"), Meta::F32(1.75));
+        assert_close(file.layer()?.route(fixture.xs())?.weights(), &(&raw * 1.75)?, EXACT)?;
+        file.set(&format!("{architecture}.expert_weights_norm"), Meta::Bool(true));
+        if architecture == "deepseek" {
+            assert_refused(file.layer(), &["expert_weights_norm"]);
+        } else {
+            assert_close(file.layer()?.route(fixture.xs())?.weights(), &(&normed * 1.75)?, EXACT)?;
         }
     }
     Ok(())

@@ -172,7 +172,7 @@ impl<'a> GgufLayer<'a> {
     }
 
     fn token_table(&self) -> Result<Option<(String, [usize; 2])>> {
-        if self.family.picking != Picking::ByTokenAtFirst {
+        if !matches!(self.family.picking, Picking::ByTokenAtFirst(_)) {
             return self.refuse_unless_zero("hash_layer_count").and(Ok(None));
         }
         if self.size("hash_layer_count")?.unwrap_or(0) <= self.index {

@@ -22,11 +22,12 @@ const LINEARS: [Aliases; 5] = [PROJECTIONS, NUMBERED, FUSED, INPUT_OUTPUT, HY_V4
 /// What transformers makes of `gate_proj` as it saves that family.
 const HY_V4: Aliases = &["linear_gate", "up_proj", "down_proj"];
 /// MLX stacks each projection: the module that has them, and their names.
-const MLX_STACKS: [(&str, Aliases); 4] = [
+const MLX_STACKS: [(&str, Aliases); 5] = [
     ("switch_mlp", PROJECTIONS),
     ("switch_mlp", &["gate_proj", "fc1", "fc2"]),
     ("experts", PROJECTIONS),
     ("experts.switch_glu", PROJECTIONS),
+    ("experts.switch_mlp", PROJECTIONS),
 ];
 const SHARED_GATE: &str = "shared_expert_gate";
 const TOKEN_TABLE: &str = "gate.tid2eid";
@@ -240,10 +241,10 @@ impl Names<'_> {
         self.mlp(matrices, (self.layer.shared_width, self.layer.activations[1]))
     }
 
-    /// The tensors of the parts that the config turns off.
+    /// The tensors of the parts that the config turns off, and those that the family never uses.
     fn unneeded(&self) -> Result<Vec<String>> {
         let Model { family, hidden, .. } = *self.model;
-        let mut names = Vec::new();
+        let mut names: Vec<_> = family.unused_tensors.iter().map(|leaf| self.path(leaf)).collect();
         if !self.has_selection_bias() {
             names.extend(family.selection_bias.iter().map(|leaf| self.path(leaf)));
         }
@@ -285,7 +286,7 @@ pub(in crate::load) fn names_of_any_family(prefix: &str, count: usize) -> Vec<St
         if let Some(latent) = family.latent {
             linears.extend(latent.linears.into_iter().chain(latent.norm.map(|norm| norm.1)));
         }
-        leaves.extend(family.selection_bias);
+        leaves.extend(family.selection_bias.iter().chain(family.unused_tensors));
         leaves.extend(
             family.expert_scale.into_iter().chain(family.input_norms.map(|norms| norms[0])),
         );

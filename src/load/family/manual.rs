@@ -1,6 +1,8 @@
 //! The table in `docs/families.md`, which is made from the rows.
 
-use super::{ActivationRule, Aliases, BESIDE, Clamp, Family, Grouping, Picking, SharedWeight};
+use super::{
+    ActivationRule, Aliases, BESIDE, Clamp, Family, Grouping, Picking, Renormalize, SharedWeight,
+};
 use crate::spec::Scoring;
 
 fn quoted(names: Aliases) -> String {
@@ -9,6 +11,27 @@ fn quoted(names: Aliases) -> String {
 
 fn chosen(phrases: &[(bool, &str)]) -> String {
     phrases.iter().filter(|each| each.0).map(|each| each.1).collect::<Vec<_>>().join(", ")
+}
+
+/// When the weights are renormalised, and the default scale. A row that has no `model_type` shows
+/// its architecture's.
+fn weighting(family: &Family) -> (&'static str, String) {
+    let gguf = family.gguf;
+    let (rule, scale) = match (family.model_types, gguf.stores_renormalize, gguf.renormalize) {
+        ([_, ..], ..) => (family.renormalize, family.scale.map(|(_, default)| default)),
+        (_, true, default) => (Renormalize::ByKey(default), gguf.stores_scale.then_some(1.0)),
+        (_, _, true) => (Renormalize::Always, gguf.stores_scale.then_some(1.0)),
+        (_, _, false) => (Renormalize::Never, gguf.stores_scale.then_some(1.0)),
+    };
+    let when = match rule {
+        Renormalize::Always => "always",
+        Renormalize::ByKey(true) => "by default",
+        Renormalize::ByKey(false) => "if asked",
+        Renormalize::ByKeyUnlessSoftmax => "softmax always, sigmoid by default",
+        Renormalize::InPlaceOfScale => "if asked, in place of the scale",
+        Renormalize::Never => "never",
+    };
+    (when, scale.map(|scale| scale.to_string()).unwrap_or_default())
 }
 
 fn row(family: &Family) -> String {
@@ -20,7 +43,7 @@ fn row(family: &Family) -> String {
         (family.picking == Picking::Sparsemixer, "sparsemixer"),
         (!family.selection_bias.is_empty(), "bias"),
         (family.grouping != Grouping::None, "groups"),
-        (family.picking == Picking::ByTokenAtFirst, "by token id"),
+        (matches!(family.picking, Picking::ByTokenAtFirst(1..)), "by token id"),
         (family.weighs_input, "weighs the input"),
     ]);
     let weight = family.shared.map(|shared| shared.weight);
@@ -52,8 +75,9 @@ fn row(family: &Family) -> String {
         module => format!("`{module}`"),
     };
     let (types, architectures) = (quoted(family.model_types), quoted(family.gguf.names));
-    format!("| {types} | {architectures} | {block} | {routing} | {parts} |\n")
-        .replace("|  |", "| |")
+    let (when, scale) = weighting(family);
+    format!("| {types} | {architectures} | {block} | {routing} | {when} | {scale} | {parts} |\n")
+        .replace("  ", " ")
 }
 
 #[test]

@@ -39,8 +39,8 @@ pub(super) enum Grouping {
 pub(super) enum Picking {
     TopK,
     Sparsemixer,
-    /// The first layers look them up by token id, and the rest take the top k.
-    ByTokenAtFirst,
+    /// The first layers, this many by default, look them up by token id. The rest take the top k.
+    ByTokenAtFirst(usize),
 }
 
 /// How `config.json` gives the shared expert's width. A width of 0 means that there is none.
@@ -240,6 +240,8 @@ pub(super) struct Family {
     pub shared: Option<Shared>,
     /// Keys that bear on the block in other families, and on something else in this one.
     pub unrelated_keys: Aliases,
+    /// Tensors of the block that text tokens have no use for.
+    pub unused_tensors: Aliases,
 }
 
 pub(super) const GPT_OSS_ALPHA: f64 = 1.702;

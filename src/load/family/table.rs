@@ -1,4 +1,7 @@
 //! The families. A row names what differs from its parent.
+//!
+//! A module's first name is the published one, and its last is transformers' in memory. MLX's lies
+//! between them.
 
 use super::DenseLayers::{Enumerated, Flags, Frequency, Leading, SparseStep, TypesOr};
 use super::Renormalize::{Always, ByKey};
@@ -104,6 +107,7 @@ const MIXTRAL: Family = Family {
     stacks: &[ROWS],
     shared: None,
     unrelated_keys: &[],
+    unused_tensors: &[],
 };
 
 const QWEN3: Family = Family {
@@ -154,7 +158,7 @@ const GLM_LIKE: Family =
     Family { gguf: stored(&[]), dense_layers: TypesOr(&first_dense(1)), scale: scale(2.5), ..GLM4 };
 
 const DEEPSEEK_V2: Family = Family {
-    model_types: &["deepseek_v2"],
+    model_types: &["deepseek_v2", "deepseek_vl_v2"],
     gguf: stored(&["deepseek2"]),
     dense_layers: first_dense(0),
     scoring: Softmax,
@@ -177,11 +181,12 @@ const DEEPSEEK_V3: Family = Family {
 
 const DEEPSEEK_V4: Family = Family {
     model_types: &["deepseek_v4"],
-    // The other bias is for image tokens.
-    gguf: Architecture { others: &["exp_probs_b_vl"], ..biased(&["deepseek4", "deepseek41"]) },
+    // These two are the selection bias for image tokens.
+    gguf: Architecture { others: &["exp_probs_b_vl"], ..biased(&["deepseek4"]) },
+    unused_tensors: &["gate.bias_vl"],
     block: "ffn",
     dense_layers: DenseLayers::None,
-    picking: Picking::ByTokenAtFirst,
+    picking: Picking::ByTokenAtFirst(3),
     scoring: SqrtSoftplus,
     scoring_key: Some(("scoring_func", &[SqrtSoftplus, Sigmoid])),
     renormalize: Always,
@@ -214,6 +219,7 @@ const KIMI_LINEAR: Family = Family {
     renormalize_keys: &["moe_renormalize", "norm_topk_prob"],
     scale: scale(2.446),
     group_count_keys: &["num_expert_group", "n_group"],
+    selection_bias: &[CORRECTION_BIAS, "e_score_correction_bias"],
     latent: Some(Latent {
         width_key: "routed_expert_hidden_size",
         linears: ["routed_expert_down_proj", "routed_expert_up_proj"],
@@ -361,13 +367,21 @@ pub(super) static FAMILIES: &[Family] = &[
         dense_layers: TypesOr(&first_dense(0)),
         ..DEEPSEEK_V2.named(&["deepseek_ocr2"], &["deepseek2-ocr"])
     },
-    Family { dense_layers: TypesOr(&first_dense(1)), ..DEEPSEEK_V2.named(&["unlimited_ocr"], &[]) },
+    Family {
+        dense_layers: TypesOr(&first_dense(1)),
+        ..DEEPSEEK_V2.named(&["unlimited_ocr", "unlimited-ocr"], &[])
+    },
     DEEPSEEK_V3,
     Family {
         dense_layers: TypesOr(&first_dense(3)),
         ..DEEPSEEK_V3.named(&["deepseek_v32"], &["deepseek32"])
     },
     DEEPSEEK_V4,
+    Family {
+        picking: Picking::ByTokenAtFirst(0),
+        renormalize: ByKey(true),
+        ..DEEPSEEK_V4.named(&["deepseek_v41"], &["deepseek41"])
+    },
     GLM4,
     Family { scale: scale(1.8), ..GLM_LIKE.named(&["glm4_moe_lite"], &[]) },
     Family {
@@ -417,7 +431,7 @@ pub(super) static FAMILIES: &[Family] = &[
         ..GLM_LIKE
     },
     Family {
-        model_types: &["mimo_v2_flash"],
+        model_types: &["mimo_v2_flash", "mimo_v2"],
         gguf: fixed(&["mimo2"], true),
         dense_layers: TypesOr(&Flags(1)),
         shared: None,
@@ -429,6 +443,7 @@ pub(super) static FAMILIES: &[Family] = &[
     Family {
         dense_layers: first_dense(0),
         scoring: Softmax,
+        router: &["gate", "gate.gate_proj", "gate"],
         scoring_key: Some(("score_function", &[Softmax, Sigmoid])),
         scale: scale(1.0),
         selection_bias_key: Some(("moe_router_enable_expert_bias", false)),
@@ -589,6 +604,7 @@ pub(super) static FAMILIES: &[Family] = &[
     Family {
         model_types: &["laguna"],
         gguf: biased(&["laguna"]),
+        router: &["gate", "gate.proj", "gate"],
         scale: Some((&["moe_routed_scaling_factor"], 1.0)),
         selection_bias: &["experts.e_score_correction_bias", CORRECTION_BIAS],
         shared: Some(shared(&["shared_expert", "shared_experts"], SHARED_WIDTH)),
@@ -599,8 +615,9 @@ pub(super) static FAMILIES: &[Family] = &[
         count_keys: &["moe_num_experts", "n_routed_experts", "num_local_experts"],
         top_k_keys: &["moe_top_k", "num_experts_per_tok"],
         dense_layers: TypesOr(&Enumerated(3)),
+        router: &["gate", "gate.gate", "gate"],
         scale: Some((&["moe_router_scaling_factor"], 1.0)),
-        selection_bias: &["router_bias", CORRECTION_BIAS],
+        selection_bias: &["router_bias", "gate.router_bias", CORRECTION_BIAS],
         activation: ActivationRule::Fixed(Activation::Silu),
         clamp: Clamp::After,
         linear_bias_key: Some("mlp_bias"),
@@ -609,7 +626,7 @@ pub(super) static FAMILIES: &[Family] = &[
             ROWS,
         ],
         shared: Some(shared(
-            &["../share_expert", "shared_experts"],
+            &["../share_expert", "share_expert", "shared_experts"],
             KeyOr(&["share_expert_dim", "share_expert_dims"], 1280),
         )),
         ..UNGROUPED.named(&["step3p5", "step3p7"], &["step35"])
