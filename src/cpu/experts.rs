@@ -12,6 +12,7 @@ use candle_core::Result;
 use super::activation::activate;
 use super::buffer::{Buffer, Strided, row_of};
 use super::grouping::{self, Group, Grouping, IdRange, Pair};
+use super::lora::{Adapter, Scratch};
 use super::matmul::inputs::{InputEncoding, Inputs};
 use super::matmul::{self, Slice, Weights};
 use super::pool;
@@ -21,6 +22,11 @@ use crate::spec::{Activation, ExpertsSpec, Matrices, Mlp};
 /// The most rows in a job of each pass. The results of all its tokens stay in L2.
 const UP_ROWS: usize = 256;
 const DOWN_ROWS: usize = 128;
+
+/// Places in [`ExpertSet::adapters`].
+const GATE: usize = 0;
+const UP: usize = 1;
+const DOWN: usize = 2;
 
 /// The routed experts or the shared one, with a chunk's tokens.
 struct ExpertSet<'a> {
@@ -34,6 +40,20 @@ struct ExpertSet<'a> {
     weigh_input: bool,
     /// Each pair's activations, between the passes.
     hidden: Inputs,
+    adapters: [Option<Adapter<'a>>; 3],
+    /// The activations again, in F32, if down has an adapter and rounds its own.
+    exact_hidden: Option<Inputs>,
+}
+
+impl ExpertSet<'_> {
+    /// What multiplies the input of each pair of `group`; empty if nothing does.
+    fn gains(&self, group: &Group) -> &[f32] {
+        if self.weigh_input { &self.weights[group.pairs.clone()] } else { &[] }
+    }
+}
+
+fn needs_exact_hidden<S: Simd>(s: S, mlp: &Mlp) -> bool {
+    mlp.adapters[DOWN].is_some() && InputEncoding::of(s, &mlp.down) != InputEncoding::F32
 }
 
 /// Writes `spec.tokens` rows of the hidden size.
@@ -41,9 +61,9 @@ struct ExpertSet<'a> {
 /// # Safety
 /// `buffers` are the live storages that `spec` was validated against. `out` is writable, of that
 /// size and of `xs`'s type, and no one else uses it.
-pub(super) unsafe fn run<S: Simd>(
+pub(super) unsafe fn run<'a, S: Simd>(
     s: S,
-    spec: &ExpertsSpec,
+    spec: &'a ExpertsSpec,
     buffers: &[Buffer],
     out: Buffer,
 ) -> Result<()> {
@@ -53,15 +73,22 @@ pub(super) unsafe fn run<S: Simd>(
     }
     let shared = spec.shared.as_ref().map(|shared| &shared.mlp);
     let mut encodings = Vec::new();
-    for weights in
-        [&spec.routed].into_iter().chain(shared).flat_map(|mlp| mlp.gate.iter().chain([&mlp.up]))
-    {
+    let of_inputs = |mlp: &'a Mlp| {
+        let adapters = mlp.adapters[..DOWN].iter().flatten().map(|factors| &factors.a);
+        mlp.gate.iter().chain([&mlp.up]).chain(adapters)
+    };
+    for weights in [&spec.routed].into_iter().chain(shared).flat_map(of_inputs) {
         if !encodings.contains(&InputEncoding::of(s, weights)) {
             encodings.push(InputEncoding::of(s, weights));
         }
     }
-    let pair_bytes =
-        |mlp: &Mlp| InputEncoding::of(s, &mlp.down).row_bytes(mlp.down.k) + size_of::<Pair>();
+    let pair_bytes = |mlp: &Mlp| {
+        let exact = needs_exact_hidden(s, mlp).then_some(InputEncoding::F32);
+        let hidden = exact.into_iter().chain([InputEncoding::of(s, &mlp.down)]);
+        let reduced = mlp.adapters.iter().flatten().map(Adapter::pair_bytes);
+        hidden.map(|encoding| encoding.row_bytes(mlp.down.k)).chain(reduced).sum::<usize>()
+            + size_of::<Pair>()
+    };
     let fixed_bytes = encodings.iter().map(|encoding| encoding.row_bytes(width)).sum::<usize>()
         + shared.map_or(0, pair_bytes);
     let token_bytes =
@@ -82,7 +109,14 @@ pub(super) unsafe fn run<S: Simd>(
                 .collect();
             let parallel =
                 sets.iter().any(|set| matmul::worth_threads(set.weights.len(), set.down.spec));
+            let exact = inputs.iter().find(|inputs| inputs.encoding == InputEncoding::F32);
+            adapter_pass(s, &groups, parallel, GATE..DOWN, &|set, pair| {
+                exact.expect("adapters take F32").row(set.grouping.pairs[pair].token)
+            });
             first_pass(s, &groups, parallel);
+            adapter_pass(s, &groups, parallel, DOWN..DOWN + 1, &|set, pair| {
+                set.exact_hidden.as_ref().unwrap_or(&set.hidden).row(pair)
+            });
             let identity = identity_terms(spec, buffers, tokens.clone());
             second_pass(s, &groups, &identity, parallel, (tokens, width), out);
         }
@@ -105,21 +139,30 @@ unsafe fn sets<'a, S: Simd>(
         let inputs = inputs.iter().find(|inputs| inputs.encoding == InputEncoding::of(s, matrices));
         (weights_of(matrices), inputs.expect("every encoding was converted"))
     };
-    let set = |mlp: &'a Mlp,
-               grouping: Grouping,
-               weight: &dyn Fn(&Pair) -> f64,
-               weigh_input: bool| {
-        Result::Ok(ExpertSet {
-            gate: mlp.gate.as_ref().map(with_inputs),
-            up: with_inputs(&mlp.up),
-            down: weights_of(&mlp.down),
-            activation: mlp.activation,
-            weights: grouping.pairs.iter().map(|pair| weight(pair) as f32).collect(),
-            weigh_input,
-            hidden: Inputs::new(InputEncoding::of(s, &mlp.down), grouping.pairs.len(), mlp.down.k)?,
-            grouping,
-        })
-    };
+    let set =
+        |mlp: &'a Mlp, grouping: Grouping, weight: &dyn Fn(&Pair) -> f64, weigh_input: bool| {
+            let (pairs, mut adapters) = (grouping.pairs.len(), [None, None, None]);
+            for (adapter, factors) in adapters.iter_mut().zip(&mlp.adapters) {
+                // With no hidden rows there is no product to add to.
+                let factors = factors.as_ref().filter(|_| mlp.down.k > 0);
+                // SAFETY: the caller's promise.
+                *adapter =
+                    factors.map(|of| unsafe { Adapter::new(of, buffers, pairs) }).transpose()?;
+            }
+            let exact_hidden = || Inputs::new(InputEncoding::F32, pairs, mlp.down.k);
+            Result::Ok(ExpertSet {
+                adapters,
+                exact_hidden: needs_exact_hidden(s, mlp).then(exact_hidden).transpose()?,
+                gate: mlp.gate.as_ref().map(with_inputs),
+                up: with_inputs(&mlp.up),
+                down: weights_of(&mlp.down),
+                activation: mlp.activation,
+                weights: grouping.pairs.iter().map(|pair| weight(pair) as f32).collect(),
+                weigh_input,
+                hidden: Inputs::new(InputEncoding::of(s, &mlp.down), pairs, mlp.down.k)?,
+                grouping,
+            })
+        };
 
     let held = IdRange { first_id: spec.first_id, count: spec.routed.up.experts };
     // SAFETY: the ids, the weights and the shared logits have a row for each token.
@@ -164,8 +207,38 @@ fn largest(groups: &[(&ExpertSet, &Group)]) -> usize {
     groups.iter().map(|(_, group)| group.pairs.len()).max().unwrap_or(0)
 }
 
+/// Multiplies each pair's input by the `a` of any adapters at `places`.
+///
+/// # Safety
+/// `input` gives a pair's written row of F32 `Inputs`, of the length that those take.
+unsafe fn adapter_pass<S: Simd>(
+    s: S,
+    groups: &[(&ExpertSet, &Group)],
+    parallel: bool,
+    places: Range<usize>,
+    input: &(dyn Fn(&ExpertSet, usize) -> *const u8 + Sync),
+) {
+    if groups.iter().all(|(set, _)| set.adapters[places.clone()].iter().all(Option::is_none)) {
+        return;
+    }
+    pool::run(groups.len(), parallel, &|jobs| {
+        let mut scratch = Scratch::default();
+        for (set, group) in jobs.map(|job| groups[job]) {
+            let gains = if places.start == DOWN { &[] } else { set.gains(group) };
+            for adapter in set.adapters[places.clone()].iter().flatten() {
+                let xs = group.pairs.clone().map(|pair| input(set, pair));
+                // SAFETY: the caller's promise; this job alone has the group.
+                unsafe { adapter.reduce(s, group, (xs, gains), &mut scratch) };
+            }
+        }
+    });
+}
+
 /// Fills each set's `hidden`.
-fn first_pass<S: Simd>(s: S, groups: &[(&ExpertSet, &Group)], parallel: bool) {
+///
+/// # Safety
+/// The adapters of gate and up have had their pass.
+unsafe fn first_pass<S: Simd>(s: S, groups: &[(&ExpertSet, &Group)], parallel: bool) {
     let widest = groups.iter().map(|(set, _)| set.down.spec.k).max().unwrap_or(0);
     let rows = matmul::rows_per_job(widest, groups.len(), UP_ROWS);
     let jobs: Vec<_> = groups
@@ -181,10 +254,10 @@ fn first_pass<S: Simd>(s: S, groups: &[(&ExpertSet, &Group)], parallel: bool) {
     pool::run(jobs.len(), parallel, &|queue| {
         let size = largest(groups) * rows / LANES;
         let (mut results, mut xs) = (vec![Lanes::ZERO; 2 * size], Vec::new());
-        let (gates, ups) = results.split_at_mut(size);
+        let ((gates, ups), mut scratch) = (results.split_at_mut(size), Scratch::default());
         for (job, next) in queue.with_next() {
             let (set, group, first) = jobs[job];
-            let gains = if set.weigh_input { &set.weights[group.pairs.clone()] } else { &[] };
+            let gains = set.gains(group);
             let mut multiply =
                 |slice: &Slice, inputs: &Inputs, next: Option<&Slice>, out: &mut [Lanes]| {
                     xs.clear();
@@ -201,6 +274,12 @@ fn first_pass<S: Simd>(s: S, groups: &[(&ExpertSet, &Group)], parallel: bool) {
                 multiply(&opening(job), inputs, Some(&up), gates);
             }
             multiply(&up, set.up.1, next.map(opening).as_ref(), ups);
+            for (place, out) in [(GATE, &mut *gates), (UP, &mut *ups)] {
+                if let Some(adapter) = &set.adapters[place] {
+                    // SAFETY: the caller's promise.
+                    unsafe { adapter.add(s, group, (first, rows), out, &mut scratch) };
+                }
+            }
             s.run(
                 #[inline(always)]
                 || {
@@ -217,8 +296,10 @@ fn first_pass<S: Simd>(s: S, groups: &[(&ExpertSet, &Group)], parallel: bool) {
                             s.store(up, value);
                         }
                         floats_mut(ups)[up.len()..].fill(0.0);
-                        // SAFETY: `rows` is whole blocks, and this job alone has them for this pair.
-                        unsafe { set.hidden.write(s, pair, first, ups) };
+                        for hidden in [&set.hidden].into_iter().chain(&set.exact_hidden) {
+                            // SAFETY: `rows` is whole blocks, and this job alone has them for this pair.
+                            unsafe { hidden.write(s, pair, first, ups) };
+                        }
                     }
                 },
             );
@@ -227,8 +308,8 @@ fn first_pass<S: Simd>(s: S, groups: &[(&ExpertSet, &Group)], parallel: bool) {
 }
 
 /// # Safety
-/// The first pass has run on `groups`. `out` has rows `tokens`, of `width` entries, for this call
-/// alone. The `identity` terms' rows are as wide.
+/// The first pass and that of down's adapter have run on `groups`. `out` has rows `tokens`, of `width`
+/// entries, for this call alone. The `identity` terms' rows are as wide.
 unsafe fn second_pass<S: Simd>(
     s: S,
     groups: &[(&ExpertSet, &Group)],
@@ -244,7 +325,7 @@ unsafe fn second_pass<S: Simd>(
     pool::run(width.div_ceil(rows), parallel, &|jobs| {
         let mut vectors = vec![Lanes::ZERO; (largest(groups) + tokens.len()) * rows / LANES];
         let (sums, results) = vectors.split_at_mut(tokens.len() * rows / LANES);
-        let mut xs = Vec::new();
+        let (mut xs, mut scratch) = (Vec::new(), Scratch::default());
         for (job, next_job) in jobs.with_next() {
             let len = rows.min(width - job * rows);
             let count = len.div_ceil(LANES);
@@ -270,6 +351,10 @@ unsafe fn second_pass<S: Simd>(
                 xs.extend(group.pairs.clone().map(|pair| set.hidden.row(pair)));
                 // SAFETY: the first pass wrote these rows, in down's encoding.
                 unsafe { slice_of(index, job).multiply(s, &xs, &[], next.as_ref(), results) };
+                if let Some(adapter) = &set.adapters[DOWN] {
+                    // SAFETY: the caller's promise.
+                    unsafe { adapter.add(s, group, (job * rows, rows), results, &mut scratch) };
+                }
                 s.run(
                     #[inline(always)]
                     || {

@@ -6,6 +6,7 @@ mod dequantize;
 mod experts;
 mod gradient;
 mod grouping;
+mod lora;
 mod math;
 mod matmul;
 mod mul_mat_id;

@@ -17,6 +17,15 @@ use crate::cpu;
 use crate::gpu;
 use crate::spec::{Operands, Spec};
 
+/// Whether calls on `tensor` run the CPU's kernels, and no GPU's under emulation.
+pub(super) fn runs_on_cpu(tensor: &Tensor) -> bool {
+    #[cfg(feature = "_test-hooks")]
+    if gpu::host::executor().is_some() {
+        return false;
+    }
+    tensor.device().is_cpu()
+}
+
 pub(super) struct Call {
     spec: Spec,
     operands: Operands,

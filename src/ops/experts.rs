@@ -2,18 +2,18 @@
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use super::call::Call;
+use super::call::{Call, runs_on_cpu};
 use super::router::Routing;
 use super::stepwise::{PairIds, Pass};
 use crate::spec::{
-    Activation, ExpertsSpec, Mlp, Operands, Shared, Spec, check_device, count_pairs,
+    Activation, ExpertsSpec, LowRank, Mlp, Operands, Shared, Spec, check_device, count_pairs,
 };
 use crate::tensors::copy;
 use crate::weights::ExpertWeights;
 
 const OP: &str = "Experts";
 
-/// Adapters and transposed weights run step by step, and each step's result has a row for every
+/// Transposed weights, and adapters on a GPU, run step by step, and each step's result has a row for every
 /// slot. Unless a backward pass needs them all, this many tokens go at a time.
 const STEPWISE_TOKENS: usize = 1024;
 
@@ -247,7 +247,10 @@ impl Experts {
             return self.stepwise(xs, routing, shared);
         }
         // The fused passes take a few rows at a time, which transposed weights serve slowly.
-        if !weights.into_iter().all(|weights| weights.is_fusable() && weights.step() == 1) {
+        let is_fused = |weights: &ExpertWeights| {
+            weights.step() == 1 && (weights.low_rank().is_none() || runs_on_cpu(xs))
+        };
+        if !weights.into_iter().all(is_fused) {
             return self.stepwise_in_chunks(xs, routing, shared);
         }
 
@@ -409,7 +412,16 @@ impl Experts {
 
     fn mlp(&self, operands: &mut Operands) -> Result<Mlp> {
         self.activation.check(operands.op)?;
+        let mut adapters = [None, None, None];
+        let all = [self.gate.as_ref(), Some(&self.up), Some(&self.down)];
+        for (adapter, weights) in adapters.iter_mut().zip(all) {
+            let factors = weights.and_then(ExpertWeights::low_rank);
+            if let Some([a, b]) = factors.filter(|[a, _]| a.dims().1 > 0) {
+                *adapter = Some(LowRank { a: a.matrices(operands)?, b: b.matrices(operands)? });
+            }
+        }
         Ok(Mlp {
+            adapters,
             gate: self.gate.as_ref().map(|gate| gate.matrices(operands)).transpose()?,
             up: self.up.matrices(operands)?,
             down: self.down.matrices(operands)?,

@@ -13,6 +13,16 @@ pub(crate) struct Mlp {
     pub up: Matrices,
     pub down: Matrices,
     pub activation: Activation,
+    /// Of gate, up and down. Only the CPU is given any.
+    pub adapters: [Option<LowRank>; 3],
+}
+
+/// A LoRA adapter, which adds `b · (a · x)` to a product. `a` is `[E, r, K]` and `b` is `[E, N, r]`, with
+/// r above 0. Both are dense and exact.
+#[derive(Debug)]
+pub(crate) struct LowRank {
+    pub a: Matrices,
+    pub b: Matrices,
 }
 
 /// One expert that every token passes through.

@@ -13,7 +13,7 @@ use candle_core::{DType, Result, Shape, Tensor, bail};
 
 pub use activation::Activation;
 pub(crate) use activation::{ActivationParams, ActivationShape, finite_cap};
-pub(crate) use experts::{ExpertsSpec, Mlp, Shared, count_pairs};
+pub(crate) use experts::{ExpertsSpec, LowRank, Mlp, Shared, count_pairs};
 pub(crate) use gradient::{
     ActivationSpec, GradientSpec, InputGradientSpec, PairRows, Pairs, RouterGradientSpec,
     SlotSumSpec, SoftmaxGradientSpec, SoftmaxOperand, WeightGradientSpec,

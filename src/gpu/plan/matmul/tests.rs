@@ -45,7 +45,13 @@ fn matrices(format: Format, experts: usize, n: usize, k: usize) -> Matrices {
 fn mlp(format: Format, experts: usize) -> Mlp {
     let (up, down) =
         (matrices(format, experts, WIDTH, HIDDEN), matrices(format, experts, HIDDEN, WIDTH));
-    Mlp { gate: Some(up.clone()), up, down, activation: Activation::Silu }
+    Mlp {
+        gate: Some(up.clone()),
+        up,
+        down,
+        activation: Activation::Silu,
+        adapters: Default::default(),
+    }
 }
 
 fn layer(format: Format, tokens: usize) -> ExpertsSpec {
