@@ -26,6 +26,7 @@ pub use layer::{MoeLayer, SharedGate};
 pub use load::checkpoint::{Checkpoint, CheckpointOptions};
 pub use load::config::MoeConfig;
 pub use load::gguf::Gguf;
+pub use load::lora::fresh::{Adapter, LoraConfig};
 pub use ops::backward::direct::backward;
 pub use ops::experts::{Experts, Projection};
 pub use ops::losses::{load_balancing_loss, router_z_loss};
@@ -42,6 +43,8 @@ mod manual {
     mod families {}
     #[doc = include_str!("../docs/formats.md")]
     mod formats {}
+    #[doc = include_str!("../docs/fine-tuning.md")]
+    mod fine_tuning {}
     #[doc = include_str!("../docs/models.md")]
     mod models {}
     #[doc = include_str!("../docs/ops.md")]

@@ -15,6 +15,13 @@ ATTEND = """let heads = CausalAttention::new().forward(&q, &k, &v)?;
         heads.transpose(1, 2)?.flatten_from(2)?.apply(&self.{output})
     }}
 """
+CLEAR = """
+impl GGUFQWenMoE {
+    pub fn clear_kv_cache(&mut self) {
+        self.layers.iter_mut().for_each(|layer| layer.self_attn.kv_cache.reset());
+    }
+}
+"""
 
 
 def models_folder() -> Path:
@@ -103,10 +110,13 @@ def sparse_model(file: Copy) -> None:
 
 def quantized_model(file: Copy) -> None:
     rotary = Copy(file.path.with_name("quantized_qwen3.rs"))
-    rotary.use_our_rope()
     rotary.change(r"\A.*?(pub struct RotaryEmbedding.*?\n\}.*?\n\}\n).*", r"\1")
-    file.text += rotary.text
-    file.original += rotary.text.replace("candle_moe_ops::nn", "candle_nn::rotary_emb")
+    file.original += rotary.text
+    rotary.use_our_rope()
+    # A half type would round the positions.
+    rotary.change(r"to_dtype\(dtype\)", "to_dtype(DType::F32)")
+    file.text += rotary.text + CLEAR
+    file.change(r"reshape\(\(1, (?=seq_len|self)", "reshape((b, ")
 
     file.change(
         r"use (super::|crate::|candle::quantized|candle_nn::Linear)[^\n]*\n", ""

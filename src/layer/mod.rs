@@ -1,12 +1,13 @@
 //! The MoE layer: a gate projection, a router and experts. It owns no kernel.
 
+pub(crate) mod lora;
 pub(crate) mod parts;
 
 use candle_core::{DType, Device, Module, Result, Tensor, bail};
 
 use self::parts::{Latent, Parts};
 use crate::nn::Linear;
-use crate::ops::experts::{Experts, Projection};
+use crate::ops::experts::Experts;
 use crate::ops::router::{Router, Routing};
 use crate::spec::{ID_TYPES, TokenLookup, check_device, check_dims, check_dtype, count_tokens};
 use crate::tensors::copy;
@@ -147,20 +148,6 @@ impl MoeLayer {
         };
         let gate = gate.into_gate().map(checked).transpose()?;
         Ok(Self { shared: Some((expert, gate)), ..self })
-    }
-
-    /// Gives one projection of the routed experts a LoRA [adapter](Experts::adapter).
-    ///
-    /// # Errors
-    /// As [`Experts::adapter`].
-    pub fn adapter(
-        self,
-        projection: Projection,
-        a: &Tensor,
-        b: &Tensor,
-        scale: f64,
-    ) -> Result<Self> {
-        Ok(Self { experts: self.experts.adapter(projection, a, b, scale)?, ..self })
     }
 
     /// Sets [`Experts::exact_activations`] on the routed experts, and on the shared expert

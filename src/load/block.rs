@@ -129,6 +129,10 @@ impl Matrices {
 }
 
 impl Mlp {
+    pub fn is_gated(&self) -> bool {
+        !matches!(self.inputs, Inputs::Apart { gate: None, .. })
+    }
+
     fn matrices(&self) -> impl Iterator<Item = &Matrices> {
         let (gate, up) = match &self.inputs {
             Inputs::Apart { gate, up } => (gate.as_ref(), up),
@@ -149,6 +153,15 @@ impl Mlp {
 }
 
 impl MoeBlock {
+    /// The weights of its linear layers and experts.
+    pub fn matrix_names(&self) -> impl Iterator<Item = String> {
+        let latent = self.latent.iter().flat_map(|latent| &latent.linears);
+        let linears =
+            latent.chain([&self.gate]).chain(&self.shared_gate).map(|linear| &linear.weight);
+        let mlps = [&self.routed].into_iter().chain(&self.shared).flat_map(Mlp::weights);
+        mlps.chain(linears).flat_map(|place| place.names(self.count))
+    }
+
     /// Every tensor that the whole block is read from, less what a packing adds to a matrix.
     pub fn names(&self) -> impl Iterator<Item = String> {
         let latent = self.latent.iter().flat_map(|latent| &latent.linears);

@@ -10,12 +10,15 @@ use candle_core::{DType, Device, Error, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use serde::de::DeserializeOwned;
 
+use super::block::MoeBlock;
 use super::builder;
 use super::config::MoeConfig;
 use super::describe::{GgufLayer, describe, find_blocks};
 use super::family::Family;
 use super::gguf::Gguf;
 use super::json::Keys;
+use super::lora::fresh::{self, Adapter, LoraConfig};
+use super::lora::{self, BaseModel, Lora};
 use super::matrices::{Precision, read_floats, read_unpacked, read_whole};
 use super::packing::{self, Encoding};
 use super::reader::read_layer;
@@ -44,7 +47,10 @@ const HUB_REVISION: &str = "refs/main";
 /// # candle_core::Result::Ok(())
 /// ```
 #[derive(Clone)]
-pub struct Checkpoint(Arc<Opened>);
+pub struct Checkpoint {
+    opened: Arc<Opened>,
+    lora: Arc<Lora>,
+}
 
 struct Opened {
     contents: Contents,
@@ -75,6 +81,7 @@ pub struct CheckpointOptions {
     format: Option<Format>,
     read_as: Option<Arc<str>>,
     shard: Option<(usize, usize)>,
+    adapter: Option<Arc<Path>>,
 }
 
 impl CheckpointOptions {
@@ -101,16 +108,30 @@ impl CheckpointOptions {
         Self { shard: Some((rank, ranks)), ..self }
     }
 
+    /// Applies the LoRA adapter in `folder`, as PEFT or [`Adapter::save`] wrote it, to each matrix that
+    /// it is for. Its weights are frozen.
+    pub fn adapter(self, folder: impl AsRef<Path>) -> Self {
+        Self { adapter: Some(folder.as_ref().into()), ..self }
+    }
+
     /// As [`Checkpoint::open`], with these options.
     ///
     /// # Errors
     /// As for `Checkpoint::open`, and if the type is not one of the three, `read_as` names no family,
-    /// or the rank is not below the number of ranks.
+    /// the rank is not below the number of ranks, or the adapter is not plain LoRA or has a tensor that
+    /// fits no matrix of the model.
     pub fn open(self, path: impl AsRef<Path>) -> Result<Checkpoint> {
-        Ok(Checkpoint(Arc::new(within("Checkpoint::open", self.read(path.as_ref()))?)))
+        let open = || {
+            let plain =
+                Checkpoint { opened: Arc::new(self.read(path.as_ref())?), lora: Arc::default() };
+            let Some(folder) = &self.adapter else { return Ok(plain) };
+            let lora = Arc::new(lora::read_folder(folder, &plain.base_model()?)?);
+            Ok(Checkpoint { lora, ..plain })
+        };
+        within("Checkpoint::open", open())
     }
 
-    fn read(self, path: &Path) -> Result<Opened> {
+    fn read(&self, path: &Path) -> Result<Opened> {
         let floats = self.dtype.and_then(Format::from_dtype);
         if let (Some(dtype), None) = (self.dtype, floats) {
             bail!("expected a dtype of F32, F16 or BF16, got {dtype:?}")
@@ -166,8 +187,8 @@ impl fmt::Debug for Checkpoint {
         f.debug_struct("Checkpoint")
             .field("path", &self.files().path())
             .field("tensors", &self.files().names().len())
-            .field("precision", &self.0.precision)
-            .field("shard", &self.0.shard)
+            .field("precision", &self.opened.precision)
+            .field("shard", &self.opened.shard)
             .finish()
     }
 }
@@ -189,14 +210,14 @@ impl Checkpoint {
     }
 
     fn files(&self) -> &TensorFiles {
-        match &self.0.contents {
+        match &self.opened.contents {
             Contents::Folder { files, .. } => files,
             Contents::Gguf(file, _) => file.files(),
         }
     }
 
     fn encoding(&self) -> &Encoding {
-        match &self.0.contents {
+        match &self.opened.contents {
             Contents::Folder { config, .. } => config.encoding(),
             Contents::Gguf(..) => &Encoding::Floats,
         }
@@ -224,7 +245,7 @@ impl Checkpoint {
     /// # Errors
     /// If the keys do not fit the type, or this is a GGUF file, which has [metadata](Self::gguf) instead.
     pub fn config<T: DeserializeOwned>(&self) -> Result<T> {
-        let config = match &self.0.contents {
+        let config = match &self.opened.contents {
             Contents::Folder { json, .. } => T::deserialize(json).map_err(Error::msg),
             Contents::Gguf(..) => Err(Error::msg("a GGUF file has none: read gguf()'s metadata")),
         };
@@ -239,7 +260,7 @@ impl Checkpoint {
 
     /// The GGUF file, for its metadata; `None` for a folder.
     pub fn gguf(&self) -> Option<&Gguf> {
-        match &self.0.contents {
+        match &self.opened.contents {
             Contents::Folder { .. } => None,
             Contents::Gguf(file, _) => Some(file),
         }
@@ -251,7 +272,7 @@ impl Checkpoint {
     /// # Errors
     /// If a GGUF file does not state it.
     pub fn layer_count(&self) -> Result<usize> {
-        match &self.0.contents {
+        match &self.opened.contents {
             Contents::Folder { layer_count, .. } => Ok(*layer_count),
             Contents::Gguf(file, family) => {
                 within("Checkpoint::layer_count", GgufLayer::new(file, *family, 0)?.layer_count())
@@ -278,7 +299,7 @@ impl Checkpoint {
     }
 
     fn count(&self, index: usize) -> Result<usize> {
-        let has_tensors = match &self.0.contents {
+        let has_tensors = match &self.opened.contents {
             Contents::Folder { config, blocks, layer_count, .. } => {
                 let prefixes = blocks.get(&index);
                 match (config.layer(index), prefixes.and_then(|prefixes| prefixes.first())) {
@@ -312,7 +333,7 @@ impl Checkpoint {
     }
 
     fn held(&self, index: usize) -> Result<Range<usize>> {
-        let (count, (rank, ranks)) = (self.count(index)?, self.0.shard);
+        let (count, (rank, ranks)) = (self.count(index)?, self.opened.shard);
         if (1..ranks).contains(&count) {
             bail!("{ranks} ranks are more than the {count} experts")
         }
@@ -336,11 +357,19 @@ impl Checkpoint {
         if held.is_empty() {
             return Ok(None);
         }
-        let block = match &self.0.contents {
+        let (block, reading) =
+            (self.block(index, held.start)?, (self.encoding(), self.opened.precision));
+        let layer = read_layer(&block, self.files(), reading, held.clone(), device)?;
+        self.lora.adapt_layer(layer, (index, held), device).map(Some)
+    }
+
+    /// The block of a layer that has experts, of which those from the `first` on are to be read.
+    fn block(&self, index: usize, first: usize) -> Result<MoeBlock> {
+        Ok(match &self.opened.contents {
             Contents::Folder { files, config, blocks, .. } => {
                 let config = config.layer(index).expect("the layer has experts");
                 match blocks.get(&index).map_or(&[][..], Vec::as_slice) {
-                    [prefix] => describe(&config, files, prefix, held.start)?,
+                    [prefix] => describe(&config, files, prefix, first)?,
                     [] => bail!(
                         "the config gives this layer experts, but {} has no tensor such as \
                          model.layers.{index}.mlp.experts.0.up_proj.weight",
@@ -350,14 +379,73 @@ impl Checkpoint {
                 }
             }
             Contents::Gguf(file, family) => GgufLayer::new(file, *family, index)?.describe()?,
+        })
+    }
+
+    /// The same model with fresh LoRA adapters on `device`, and those adapters, to train and to save.
+    /// [`moe_layer`](Self::moe_layer) and [`linear`](Self::linear) of the new checkpoint carry them.
+    ///
+    /// ```no_run
+    /// # use candle_core::{Device, Module, Tensor};
+    /// use candle_moe_ops::{Checkpoint, LoraConfig};
+    /// let frozen = Checkpoint::open("Qwen3-30B-A3B-Q4_K_M.gguf")?;
+    /// let (checkpoint, adapter) = frozen.add_lora(&LoraConfig::new(16), &Device::Cpu)?;
+    /// let layer = checkpoint.moe_layer(0, &Device::Cpu)?;
+    /// // Train `adapter.vars()`, and then:
+    /// adapter.save("my-adapter")?;
+    /// # candle_core::Result::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the checkpoint is a shard or has an adapter already, the model lacks a target that `config`
+    /// names, or the rank or alpha is out of range.
+    pub fn add_lora(&self, config: &LoraConfig, device: &Device) -> Result<(Self, Adapter)> {
+        let add = || {
+            if !self.lora.is_empty() {
+                bail!("the checkpoint has an adapter already")
+            }
+            if self.opened.shard.1 > 1 {
+                bail!("expected a whole model, got a shard, which would train only its own experts")
+            }
+            let (lora, adapter) = fresh::make(config, &self.base_model()?, device)?;
+            Ok((Self { opened: self.opened.clone(), lora: Arc::new(lora) }, adapter))
         };
-        read_layer(&block, self.files(), (self.encoding(), self.0.precision), held, device)
-            .map(Some)
+        within("Checkpoint::add_lora", add())
+    }
+
+    fn base_model(&self) -> Result<BaseModel<'_>> {
+        let (family, layers): (_, Vec<_>) = match &self.opened.contents {
+            Contents::Folder { config, blocks, .. } => {
+                (config.family()?, blocks.keys().copied().collect())
+            }
+            Contents::Gguf(file, family) => {
+                let layer = |name: &str| {
+                    name.strip_prefix("blk.")?.strip_suffix(".ffn_gate_inp.weight")?.parse().ok()
+                };
+                (
+                    GgufLayer::new(file, *family, 0)?.family,
+                    file.files().names().filter_map(layer).collect(),
+                )
+            }
+        };
+        let (layer_count, mut blocks) = (self.layer_count()?, BTreeMap::new());
+        for index in layers.into_iter().filter(|&index| index < layer_count) {
+            if within(format_args!("layer {index}"), self.count(index))? > 0 {
+                blocks.insert(index, within(format_args!("layer {index}"), self.block(index, 0))?);
+            }
+        }
+        let (files, encoding, gguf) = (self.files(), self.encoding(), self.gguf());
+        let is_tied = match &self.opened.contents {
+            Contents::Folder { json, .. } => json["tie_word_embeddings"] == true,
+            Contents::Gguf(file, _) => !file.contains("output.weight"),
+        };
+        Ok(BaseModel { files, encoding, gguf, family, layer_count, is_tied, blocks })
     }
 
     /// The matrix `name` `[N, K]`, or the stack `[E, N, K]`, for [`mul_mat_id`](crate::mul_mat_id).
     /// Quantised weights stay as they are stored, and floats obey [`dtype`](CheckpointOptions::dtype).
-    /// A GGUF `.scale` with a factor for each matrix becomes their [scale](ExpertWeights::scale).
+    /// A GGUF `.scale` with a factor for each matrix becomes their [scale](ExpertWeights::scale), and a
+    /// matrix carries any LoRA adapter that it has.
     ///
     /// # Errors
     /// If it is missing, has another rank or a type that is not supported, is FP8 with no scale, or
@@ -368,7 +456,7 @@ impl Checkpoint {
 
     fn read_weights(&self, name: &str, device: &Device) -> Result<ExpertWeights> {
         let files = self.files();
-        if let Contents::Folder { config, .. } = &self.0.contents
+        if let Contents::Folder { config, .. } = &self.opened.contents
             && config.may_be_transposed()
             && name.contains(".experts.")
             && !name.ends_with(".weight")
@@ -379,12 +467,15 @@ impl Checkpoint {
                  or as it lies from Checkpoint::tensor"
             )
         }
-        let precision = Precision { all: None, ..self.0.precision };
-        let weights = read_whole(files, (self.encoding(), precision), name, device)?;
-        match self.scale(name, weights.dims().0, device)? {
-            Some(scale) => weights.scale(&scale),
-            None => Ok(weights),
+        let precision = Precision { all: None, ..self.opened.precision };
+        if let Some((files, copy)) = self.lora.copy_of(name) {
+            return self
+                .lora
+                .adapt(name, read_whole(files, (&Encoding::Floats, precision), copy, device)?);
         }
+        let weights = read_whole(files, (self.encoding(), precision), name, device)?;
+        let scale = self.scale(name, weights.dims().0, device)?;
+        self.lora.adapt(name, scale.iter().try_fold(weights, ExpertWeights::scale)?)
     }
 
     /// The factors that a GGUF file has for the `count` matrices of `name`.
@@ -404,7 +495,11 @@ impl Checkpoint {
             Some(&[count, _, _]) => count,
             _ => 1,
         };
-        let Some(scale) = self.scale(name, count, device)? else { return read(dtype) };
+        // Merging an adapter applies the scale.
+        let is_merged = self.lora.changes(name)?;
+        let Some(scale) = self.scale(name, count, device)?.filter(|_| !is_merged) else {
+            return read(dtype);
+        };
         let values = read(DType::F32)?;
         let scaled = values.reshape((count, ()))?.broadcast_mul(&scale.unsqueeze(1)?)?;
         scaled.reshape(values.shape())?.to_dtype(dtype)
@@ -438,21 +533,27 @@ impl Checkpoint {
 
     /// The tensor `name`, dequantised. Floats come in the chosen [`dtype`](CheckpointOptions::dtype);
     /// by default as they are stored, and in F32 if they are quantised. Integers keep their type.
-    /// A GGUF `.scale` beside it is a tensor of its own, and is not applied.
+    /// A GGUF `.scale` beside it is a tensor of its own, and is not applied. A matrix that has a frozen
+    /// LoRA adapter comes with that added in, and its scale too, by default in F32.
     ///
     /// # Errors
     /// If it is missing, has a type that is not supported, is FP8 with no scale, or has a value that
-    /// is too large for the chosen type.
+    /// is too large for the chosen type; or if it has an adapter to train, or is in a MoE block that has one.
     pub fn tensor(&self, name: &str, device: &Device) -> Result<Tensor> {
         within("Checkpoint::tensor", self.read_tensor(name, device))
     }
 
     fn read_tensor(&self, name: &str, device: &Device) -> Result<Tensor> {
-        self.read_as(name, self.0.precision.floats, device)
+        self.read_as(name, self.opened.precision.floats, device)
     }
 
     fn read_as(&self, name: &str, floats: Option<Format>, device: &Device) -> Result<Tensor> {
         let files = self.files();
+        if self.lora.changes(name)? {
+            let merged = self.lora.merge(name, &self.read_weights(name, device)?)?.unsqueeze(0)?;
+            let rounded = ExpertWeights::quantize(&merged, floats.unwrap_or(Format::F32))?;
+            return rounded.stored().squeeze(0)?.to_device(device);
+        }
         if packing::is_packed(files, self.encoding(), name) {
             let to = floats.unwrap_or(Format::F32);
             return read_unpacked(files, (self.encoding(), to), name, device);

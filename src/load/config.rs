@@ -98,6 +98,13 @@ impl MoeConfig {
         stacks.flat_map(|(_, stacking)| stacking.transposed()).any(|&transposed| transposed)
     }
 
+    pub(super) fn family(&self) -> Result<&'static Family> {
+        match &self.model {
+            Some(model) => Ok(model.family),
+            None => bail!("expected a model with experts, but every layer of this one is dense"),
+        }
+    }
+
     pub(super) fn encoding(&self) -> &Encoding {
         &self.encoding
     }

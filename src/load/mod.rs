@@ -13,6 +13,7 @@ mod family;
 mod fitting;
 pub(crate) mod gguf;
 mod json;
+pub(crate) mod lora;
 mod matrices;
 mod model;
 mod packing;

@@ -400,7 +400,10 @@ impl Experts {
         self.gate.iter().chain([&self.up, &self.down])
     }
 
-    fn map(&self, change: impl Fn(&ExpertWeights) -> Result<ExpertWeights>) -> Result<Self> {
+    pub(crate) fn map(
+        &self,
+        change: impl Fn(&ExpertWeights) -> Result<ExpertWeights>,
+    ) -> Result<Self> {
         if let Some(both) = &self.fused {
             let Self { gate, up, fused, down, .. } =
                 Self::split(change(both)?, self.is_interleaved, change(&self.down)?)?;

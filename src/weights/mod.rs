@@ -2,6 +2,7 @@
 
 mod convert;
 mod host;
+mod merge;
 mod transfer;
 
 use std::sync::Arc;

@@ -10,6 +10,7 @@ mod fp8;
 mod gguf;
 mod gguf_layers;
 mod gguf_writer;
+mod lora;
 mod packed;
 mod packed_families;
 mod packed_refusals;

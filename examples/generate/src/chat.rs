@@ -4,16 +4,22 @@ use anyhow::{Context, Result};
 use jiff::{Timestamp, fmt::strtime};
 use minijinja::{Environment, Error, ErrorKind, context};
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 #[derive(Deserialize, Serialize)]
 pub struct Message {
-    role: String,
-    content: String,
+    pub role: String,
+    /// Its `content`, and whatever else a template may read, such as `thinking` or `tool_calls`.
+    #[serde(flatten)]
+    pub rest: Map<String, Value>,
 }
 
 impl Message {
     pub fn new(role: &str, content: &str) -> Self {
-        Self { role: role.to_owned(), content: content.to_owned() }
+        Self {
+            role: role.to_owned(),
+            rest: Map::from_iter([("content".to_owned(), content.into())]),
+        }
     }
 }
 
@@ -27,6 +33,17 @@ pub struct ChatTemplate {
 impl ChatTemplate {
     /// The text of `messages` that are sent `now`, and then, if `ask`, of the start of an answer.
     pub fn render(&self, messages: &[Message], ask: bool, now: Timestamp) -> Result<String> {
+        self.render_with(messages, None, ask, now)
+    }
+
+    /// The same, for a model that may call these `tools`.
+    pub fn render_with(
+        &self,
+        messages: &[Message],
+        tools: Option<&Value>,
+        ask: bool,
+        now: Timestamp,
+    ) -> Result<String> {
         let mut jinja = Environment::new();
         jinja.set_trim_blocks(true);
         jinja.set_lstrip_blocks(true);
@@ -40,6 +57,7 @@ impl ChatTemplate {
         });
         let values = context! {
             messages,
+            tools,
             add_generation_prompt => ask,
             bos_token => self.bos_token,
             eos_token => self.eos_token,

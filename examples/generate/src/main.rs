@@ -65,7 +65,7 @@ fn run(args: Args) -> Result<()> {
         }
         None => request.tokens(&*source, &vocabulary)?,
     };
-    let model = Model::load(&source.weights(request.format, &device)?)?;
+    let model = Model::load(&source.weights_with(request.options(), request.format, &device)?)?;
     note(format!("loaded in {:.1} s; backend {backend}", start.elapsed().as_secs_f64()));
 
     if args.perplexity.is_none() {

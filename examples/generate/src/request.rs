@@ -1,7 +1,9 @@
 //! The flags that `generate` and `parallel` share.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, ensure};
-use candle_moe_ops::Format;
+use candle_moe_ops::{Checkpoint, CheckpointOptions, Format};
 use jiff::Timestamp;
 use support::cli;
 
@@ -29,6 +31,9 @@ pub struct Request {
     /// Convert safetensors weights: f32, f16, bf16, q8_0, q4_k and so on [default: as stored]
     #[arg(long, value_parser = cli::format)]
     pub format: Option<Format>,
+    /// A LoRA adapter's folder, as PEFT or finetune saves it
+    #[arg(long, value_name = "FOLDER")]
+    pub adapter: Option<PathBuf>,
 }
 
 impl Request {
@@ -36,6 +41,11 @@ impl Request {
     pub fn check(&self) -> Result<()> {
         ensure!(!self.prompt.is_empty(), "the prompt is empty");
         Ok(())
+    }
+
+    /// How to open the checkpoint.
+    pub fn options(&self) -> CheckpointOptions {
+        self.adapter.iter().fold(Checkpoint::options(), CheckpointOptions::adapter)
     }
 
     /// The prompt's tokens, if the model can continue them.

@@ -12,7 +12,7 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use candle_core::Device;
-use candle_moe_ops::{Checkpoint, backend_name};
+use candle_moe_ops::backend_name;
 use clap::Parser;
 use generate::model::{Model, Weights};
 use generate::request::Request;
@@ -75,7 +75,7 @@ fn open(job: &Job, args: &Args) -> Result<Inputs> {
     let vocabulary = source.vocabulary()?;
     let prompt = request.tokens(&*source, &vocabulary)?;
     // This fetches the files and reads no weight.
-    let share = Checkpoint::options().shard(job.rank, job.ranks);
+    let share = request.options().shard(job.rank, job.ranks);
     let weights = source.weights_with(share, request.format, &device)?;
     Ok(Inputs { device, weights, vocabulary, prompt })
 }

@@ -1,8 +1,8 @@
 //! The ported models against transformers' logits, and under training.
 
 use anyhow::{Context, Result, ensure};
-use candle::{DType, Device, Tensor};
-use candle_moe_ops::{Checkpoint, MoeConfig, MoeLayer};
+use candle::{DType, Device, Tensor, Var};
+use candle_moe_ops::{Checkpoint, LoraConfig, MoeConfig, MoeLayer};
 use candle_nn::{Optimizer, VarBuilder, VarMap};
 use port::quantized_qwen3_moe::GGUFQWenMoE;
 use port::qwen3_moe::{Config, ModelForCausalLM};
@@ -69,17 +69,44 @@ fn every_variable_gets_a_gradient_and_the_loss_falls() -> Result<()> {
     // Two layers of 11, the embeddings, the last norm and the head.
     assert_eq!(map.all_vars().len(), 25);
 
+    let variables = map.data().lock().expect("no thread has panicked").clone();
+    train(variables.into_iter().collect(), |inputs| {
+        model.clear_kv_cache();
+        model.forward(inputs, 0)?.squeeze(1)
+    })
+}
+
+#[test]
+fn so_it_does_for_lora_over_the_gguf_port() -> Result<()> {
+    let frozen = Checkpoint::open(fixture("qwen3.gguf"))?;
+    let (checkpoint, adapter) = frozen.add_lora(&LoraConfig::new(4), CPU)?;
+    // While B is zero, A's gradient is too.
+    for variable in adapter.vars() {
+        variable.set(&(variable.as_detached_tensor() + 0.01)?)?;
+    }
+    let mut model = GGUFQWenMoE::from_gguf(&checkpoint, CPU, DType::F32)?;
+    let names = (0..).map(|index| format!("variable {index}"));
+    train(names.zip(adapter.vars()).collect(), |inputs| {
+        model.clear_kv_cache();
+        model.forward(inputs, 0)
+    })
+}
+
+/// Teaches a model the token after each of four sequences.
+fn train(
+    variables: Vec<(String, Var)>,
+    mut logits: impl FnMut(&Tensor) -> candle::Result<Tensor>,
+) -> Result<()> {
     let batch = prose()?.narrow(1, 0, 36)?.reshape((4, 9))?;
     let (inputs, targets) =
         (batch.narrow(1, 0, 8)?.contiguous()?, batch.get_on_dim(1, 8)?.contiguous()?);
-    let mut optimiser = candle_nn::AdamW::new_lr(map.all_vars(), 0.01)?;
+    let mut optimiser =
+        candle_nn::AdamW::new_lr(variables.iter().map(|named| named.1.clone()).collect(), 0.01)?;
     let mut losses = Vec::new();
     for _ in 0..10 {
-        model.clear_kv_cache();
-        let loss =
-            candle_nn::loss::cross_entropy(&model.forward(&inputs, 0)?.squeeze(1)?, &targets)?;
+        let loss = candle_nn::loss::cross_entropy(&logits(&inputs)?, &targets)?;
         let gradients = candle_moe_ops::backward(&loss)?;
-        for (name, variable) in map.data().lock().expect("no thread has panicked").iter() {
+        for (name, variable) in &variables {
             let gradient = values(gradients.get(variable).context(format!("{name} has none"))?)?;
             let size: f64 = gradient.iter().map(|x| x.abs()).sum();
             ensure!(size > 0. && size.is_finite(), "the gradient of {name} has size {size}");

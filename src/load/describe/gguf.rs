@@ -28,7 +28,7 @@ const NORM_EPS: &str = "attention.layer_norm_rms_epsilon";
 pub(in crate::load) struct GgufLayer<'a> {
     file: &'a Gguf,
     architecture: &'a str,
-    family: &'static Family,
+    pub family: &'static Family,
     index: usize,
 }
 

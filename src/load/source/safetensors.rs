@@ -47,6 +47,11 @@ pub(in crate::load) fn open_folder(folder: &Path) -> Result<TensorFiles> {
     Ok(files)
 }
 
+pub(in crate::load) fn open_file(path: &Path) -> Result<TensorFiles> {
+    let mut files = TensorFiles::new(path);
+    within(path.display(), add_file(&mut files, path, |_| true)).map(|()| files)
+}
+
 /// The file of each tensor.
 fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
     let index: serde_json::Value = match serde_json::from_str(&read_text(path)?) {

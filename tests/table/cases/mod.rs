@@ -24,6 +24,7 @@ mod few_tokens;
 mod gradients;
 mod layer;
 mod linear;
+mod lora;
 mod losses;
 mod mul_mat_id;
 mod nn;
@@ -46,7 +47,7 @@ pub struct Case {
     pub body: Box<Body>,
 }
 
-pub fn all() -> [(&'static str, Vec<Case>); 13] {
+pub fn all() -> [(&'static str, Vec<Case>); 14] {
     let areas = [
         ("softmax", softmax::cases()),
         ("router", router::cases()),
@@ -54,6 +55,7 @@ pub fn all() -> [(&'static str, Vec<Case>); 13] {
         ("experts", experts::cases()),
         ("layer", layer::cases()),
         ("linear", linear::cases()),
+        ("lora", lora::cases()),
         ("nn", nn::cases()),
         ("few_tokens", few_tokens::cases()),
         ("tiles", tiles::cases()),

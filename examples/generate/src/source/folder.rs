@@ -61,6 +61,10 @@ impl Source for FolderModel {
         &self.config
     }
 
+    fn is_quantised(&self) -> bool {
+        ["quantization_config", "quantization"].iter().any(|key| !self.json[key].is_null())
+    }
+
     fn vocabulary(&self) -> Result<Vocabulary> {
         let text = read(self.files.require(&["tokenizer.json"])?)?;
         let tokenizer = text.parse().map_err(Error::msg).context("tokenizer.json")?;

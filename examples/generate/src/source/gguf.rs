@@ -138,6 +138,10 @@ impl Source for GgufModel {
         &self.config
     }
 
+    fn is_quantised(&self) -> bool {
+        true
+    }
+
     fn vocabulary(&self) -> Result<Vocabulary> {
         let keys =
             ["model", "pre", "tokens", "merges", "token_type", "add_bos_token", "bos_token_id"];

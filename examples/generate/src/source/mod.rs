@@ -37,6 +37,8 @@ impl Vocabulary {
 /// A model whose configuration has been read. Each other part is fetched when it is asked for.
 pub trait Source {
     fn config(&self) -> &Config;
+    /// Whether it is a GGUF file, or its config says that it is quantised.
+    fn is_quantised(&self) -> bool;
     fn vocabulary(&self) -> Result<Vocabulary>;
     fn chat_template(&self) -> Result<ChatTemplate>;
     /// The folder or the file that has the weights, once they are on disk.

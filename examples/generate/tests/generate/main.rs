@@ -1,5 +1,6 @@
 //! Tests of the `generate` command and its parts.
 
+mod adapters;
 mod command;
 mod errors;
 mod real;
@@ -8,6 +9,6 @@ mod tiny;
 use support::checks;
 
 fn main() {
-    let trials = [tiny::trials(), errors::trials(), real::trials()];
+    let trials = [tiny::trials(), adapters::trials(), errors::trials(), real::trials()];
     checks::run_trials(trials.into_iter().flatten().collect())
 }

@@ -18,7 +18,7 @@ use crate::command::{perplexity, stdout};
 
 /// `qwen3` is sharded. `qwen3-dense` has a layer with no experts, YaRN and a sliding window.
 /// `gpt-oss.gguf` has its queries, keys and values in one matrix.
-const MODELS: [&str; 7] =
+pub const MODELS: [&str; 7] =
     ["granite", "granite.gguf", "qwen3", "qwen3.gguf", "qwen3-dense", "gpt-oss", "gpt-oss.gguf"];
 
 #[derive(Deserialize)]
