@@ -4,7 +4,6 @@
 //! builds a layer from that and a `source` of tensors, whose matrices `packing` unpacks.
 
 mod block;
-mod builder;
 pub(crate) mod checkpoint;
 pub(crate) mod config;
 mod describe;

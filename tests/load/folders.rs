@@ -367,6 +367,8 @@ fn weights_multiply_as_the_layers_own_or_are_refused() -> Result<()> {
     let (xs, ids) = (random(0, &[1, own.dims().2])?, Tensor::new(&[[0u32, 1, 2]], CPU)?);
     let named = gemma.weights("blk.1.ffn_down_exps.weight", CPU)?;
     assert_close(&mul_mat_id(&named, &xs, &ids)?, &mul_mat_id(own, &xs, &ids)?, 0.0)?;
+    let matrix = gemma.tensor("blk.1.ffn_down_exps.weight", CPU)?.get(2)?;
+    assert_close(&xs.matmul(&matrix.t()?)?, &mul_mat_id(own, &xs, &ids)?.get_on_dim(1, 2)?, EXACT)?;
     gemma.weights("blk.1.ffn_gate_inp.weight", CPU)?;
     let path = tempfile::NamedTempFile::new()?;
     let mut bytes = fs::read(Fixture::open("gemma4")?.folder.join("model.gguf"))?;

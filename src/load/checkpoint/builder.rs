@@ -1,12 +1,20 @@
 //! A `VarBuilder` over a checkpoint.
 
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
-use candle_nn::{Init, var_builder::SimpleBackend};
+use candle_nn::{Init, VarBuilder, var_builder::SimpleBackend};
 
-use super::checkpoint::Checkpoint;
-use super::within;
+use super::Checkpoint;
+use crate::format::Format;
+use crate::load::within;
 
-pub(super) struct Backend(pub Checkpoint);
+impl Checkpoint {
+    /// A builder for the rest of a model: it gives each [`tensor`](Self::tensor) in `dtype`.
+    pub fn var_builder(&self, dtype: DType, device: &Device) -> VarBuilder<'static> {
+        VarBuilder::from_backend(Box::new(Backend(self.clone())), dtype, device.clone())
+    }
+}
+
+struct Backend(Checkpoint);
 
 impl SimpleBackend for Backend {
     fn get(&self, shape: Shape, name: &str, _: Init, dtype: DType, on: &Device) -> Result<Tensor> {
@@ -19,7 +27,8 @@ impl SimpleBackend for Backend {
     }
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        within("Checkpoint::var_builder", self.0.read_scaled(name, dtype, device))
+        let tensor = self.0.read_tensor(name, Format::from_dtype(dtype), device);
+        within("Checkpoint::var_builder", tensor)?.to_dtype(dtype)
     }
 
     /// A reader that found a matrix's scales would apply them a second time.
