@@ -36,6 +36,9 @@ pub fn unpackers() -> impl Iterator<Item = Format> {
     FORMATS.into_iter().chain(GGUF_ONLY).chain(grouped)
 }
 
+/// Of those with no encoder: a grid, a look-up table, a group of several runs, and 8-bit codes.
+pub const SOME_WITHOUT_ENCODER: [Format; 4] = [IQ2XS, NVFP4, Int4G128F32Zero, Int8G128F32Bias];
+
 pub fn is_float8(format: Format) -> bool {
     matches!(format, F8E4M3 | F8G32 | F8G64 | F8G128)
 }
@@ -193,8 +196,7 @@ pub fn random_weights(
     match format {
         F8E4M3 => blocks.iter_mut().for_each(|x| *x = *x & 128 | ((*x & 127) % small(deviation))),
         NVFP4 => blocks.chunks_mut(36).flat_map(|block| &mut block[..4]).for_each(|x| {
-            // As in a real model, the scales lie within a factor of two.
-            *x = small(deviation / 9.0).max(8) - *x % 8;
+            *x %= small(deviation / 3.0);
         }),
         _ if blocks.is_empty() => {}
         _ => {

@@ -31,6 +31,9 @@ pub fn cases() -> Vec<Vec<Case>> {
             scale_and_bias, huge_and_tiny_activations, non_finite_activations_stay_in_their_rows,
             random_shapes_and_layouts,
         ],
+        cases![Nothing, formats::SOME_WITHOUT_ENCODER;
+            scale_and_bias, huge_and_tiny_activations, non_finite_activations_stay_in_their_rows,
+        ],
         cases![Nothing, DENSE; any_k, dense_weights_in_every_layout, transposed_and_interleaved],
         cases![Nothing, SOME;
             tokens_on_one_expert, skewed_routing, inputs_for_each_slot, repeated_ids, invalid_ids,

@@ -9,7 +9,7 @@ use candle_moe_ops::{
 };
 use candle_nn::Linear;
 use support::compare::{nmse, same_bits, values};
-use support::formats::{FORMATS, block_len};
+use support::formats::{FORMATS, SOME_WITHOUT_ENCODER, block_len};
 use support::reference;
 
 use super::Case;
@@ -48,6 +48,7 @@ pub fn cases() -> Vec<Vec<Case>> {
     vec![
         cases![Nothing, SOME; products, experts],
         cases![Speed, others; products],
+        cases![Nothing, SOME_WITHOUT_ENCODER; products],
         cases![Nothing; long_rows, other_tokens_keep_their_bits, shared_expert],
         cases![BatchInvariance, SOME; prefill_equals_decode],
     ]
@@ -56,7 +57,8 @@ pub fn cases() -> Vec<Vec<Case>> {
 /// The channels of a row that may hold outliers.
 ///
 /// They meet weights of zero in the formats whose quantiser keeps a zero. In the others an outlier
-/// has a twin of the opposite sign in the next channel, and the two meet equal weights.
+/// has a twin of the opposite sign in the next channel, and the two meet equal weights. With no
+/// encoder to make those, the halves of a row have the same blocks, and the twin is in the other half.
 #[derive(Clone, Copy)]
 struct Channels {
     format: Format,
@@ -67,6 +69,10 @@ impl Channels {
     fn has_twins(self) -> bool {
         use Format::{MXFP4, Q3K, Q4_0, Q5_0, Q6K, Q8_0};
         !matches!(self.format, Q8_0 | Q4_0 | Q5_0 | Q3K | Q6K | MXFP4)
+    }
+
+    fn twin(self, channel: usize) -> usize {
+        if FORMATS.contains(&self.format) { channel + 1 } else { channel - self.len / 2 }
     }
 
     /// One channel in 256, twins counted, from the row's last block down.
@@ -81,7 +87,7 @@ impl Channels {
         for (channel, size) in self.at(stride).zip(sizes.iter().cycle()) {
             let value = size * random.pick(&[-1.0, 1.0]);
             outliers.push((channel, value));
-            outliers.extend(self.has_twins().then_some((channel + 1, -value)));
+            outliers.extend(self.has_twins().then_some((self.twin(channel), -value)));
         }
         outliers
     }
@@ -108,6 +114,18 @@ impl Channels {
         (experts, n): (usize, usize),
         is_empty: impl Fn(usize) -> bool,
     ) -> Result<Weights> {
+        if !FORMATS.contains(&self.format) {
+            let half =
+                random.weights(self.format, (experts, n, self.len / 2))?.actual.to_bytes()?;
+            let rows = half.chunks(half.len() / (experts * n)).flat_map(|half| half.repeat(2));
+            let (bytes, dims) = (Vec::from_iter(rows), (experts, n, self.len));
+            return Weights::new(ExpertWeights::from_bytes(
+                &bytes,
+                self.format,
+                dims,
+                &candle_core::Device::Cpu,
+            )?);
+        }
         let channels: Vec<_> = STRIDES.into_iter().flat_map(|stride| self.at(stride)).collect();
         let wanted = |row: &[f64], at: usize| if self.has_twins() { row[at + 1] } else { 0.0 };
         let mut floats = random.normals(experts * n * self.len, (self.len as f64).sqrt().recip());
@@ -163,7 +181,8 @@ fn check_products(
 fn products(backend: &Backend, format: Format) -> Result<()> {
     let batches = backend.sizes(&[3, 12, 18, 36], &[1]);
     check_products(backend, Channels { format, len: 512 }, F32, &batches)?;
-    let len = 1056usize.next_multiple_of(block_len(format));
+    let len = 1056usize
+        .next_multiple_of(block_len(format) * if FORMATS.contains(&format) { 1 } else { 2 });
     check_products(backend, Channels { format, len }, BF16, &backend.sizes(&[36], &[1, 4]))
 }
 
