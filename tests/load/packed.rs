@@ -19,7 +19,7 @@ use tempfile::TempDir;
 use crate::fixture::*;
 
 /// Each case, and the format of its `up`.
-const CASES: [(&str, &str); 25] = [
+pub const CASES: [(&str, &str); 25] = [
     ("ct_int4_g32", "int4_g32_bf16_zero"),
     ("ct_int4_g64_zero_points", "int4_g64_f32_zero"),
     ("ct_int4_rows", "int4_g64_f32_zero"),
@@ -94,7 +94,7 @@ fn module_of(projection: &str, expert: usize) -> &str {
 
 impl Model {
     /// The case's three modules alone.
-    fn modules(case: &str) -> Result<Self> {
+    pub fn modules(case: &str) -> Result<Self> {
         let bytes = fs::read(folder_of(case).join("model.safetensors"))?;
         let tensors =
             SafeTensors::deserialize(&bytes)?.tensors().into_iter().map(|(name, view)| {

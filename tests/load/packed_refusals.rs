@@ -7,7 +7,7 @@ use candle_nn::VarBuilder;
 use serde_json::{Value, json};
 
 use crate::fixture::*;
-use crate::packed::{Model, Raw};
+use crate::packed::{CASES, Model, Raw};
 
 const MODULE: &str = "experts.3.up_proj";
 
@@ -89,6 +89,28 @@ fn no_part_of_a_matrix_may_be_missing() -> Result<()> {
             let mut model = whole.clone();
             model.tensors.remove(name);
             model.assert_always_refused(&[MODULE])?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_part_of_another_shape_is_refused() -> Result<()> {
+    let shapes: [&[usize]; 6] = [&[0], &[0, 4], &[3, 0], &[7], &[3, 5], &[2, 3, 5]];
+    for (case, _) in CASES {
+        let mut whole = Model::modules(case)?;
+        whole.tensors.retain(|name, _| name.starts_with("up.") && !name.ends_with("input_scale"));
+        // One scale for a whole matrix fits codes of any shape.
+        let fits_any =
+            |name| name == "up.weight" && matches!(case, "ct_fp8_matrix" | "modelopt_fp8");
+        for (name, raw) in whole.tensors.iter().filter(|(name, _)| !fits_any(name.as_str())) {
+            for dims in shapes {
+                let bytes = vec![1; dims.iter().product::<usize>() * raw.dtype.bitsize() / 8];
+                let mut model = whole.clone();
+                model.tensors.insert(name.clone(), Raw { dims: dims.into(), bytes, ..*raw });
+                println!("{case}: {name} as {dims:?}");
+                assert_refused(Checkpoint::open(model.save()?)?.linear("up", CPU), &["linear: up"]);
+            }
         }
     }
     Ok(())
