@@ -182,6 +182,25 @@ pub fn random_blocks(rng: &mut impl Rng, format: Format, count: usize) -> Vec<u8
     blocks
 }
 
+/// Gives groups of integers the offset that a quantiser of Gaussians would, near their middle code. With
+/// a large mean in each, a token's error would rest on one sum for each group, and so vary widely.
+fn centre_groups(rng: &mut impl Rng, format: Format, blocks: &mut [u8]) {
+    let Some(group) = Group::of(format) else { return };
+    for block in blocks.chunks_exact_mut(layout(format).1) {
+        let middle = ((1 << group.bits) - 1) as f32 * rng.random_range(0.45..0.55);
+        let scale = match group.scale {
+            F32 => f32::from_le_bytes([block[0], block[1], block[2], block[3]]),
+            F16 => f16::from_le_bytes([block[0], block[1]]).to_f32(),
+            _ => bf16::from_le_bytes([block[0], block[1]]).to_f32(),
+        };
+        if group.has_zero {
+            block[group.header() - 1] = middle.round() as u8;
+        } else if group.has_bias {
+            write_number(group.scale, -scale * middle, &mut block[group.header() / 2..]);
+        }
+    }
+}
+
 /// Random weights of about the size `deviation`, for a format that has no encoder.
 pub fn random_weights(
     rng: &mut impl Rng,
@@ -200,8 +219,10 @@ pub fn random_weights(
         }),
         _ if blocks.is_empty() => {}
         _ => {
+            centre_groups(rng, format, &mut blocks);
             let square = weights(&blocks)?.dequantize()?.sqr()?.mean_all()?.to_scalar::<f32>()?;
             write_scales(rng, format, &mut blocks, deviation / square.sqrt());
+            centre_groups(rng, format, &mut blocks);
         }
     }
     weights(&blocks)

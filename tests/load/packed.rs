@@ -438,6 +438,26 @@ fn awq_of_8_bits_has_its_even_columns_first() -> Result<()> {
     model.every_way(None)?.into_iter().try_for_each(|layer| check_layer(case, &layer?))
 }
 
+/// GPTQ's first format has no room for a zero point of 0.
+#[test]
+fn gptq_zero_points_of_0_load_as_gptqmodel_stores_them() -> Result<()> {
+    for (case, ones, lowest) in [("gptq_g128", 0x1111_1111, 15), ("gptq_v2_int8", 0x0101_0101, 255)]
+    {
+        let stored = |format: &str, tool: &str, less: u32| {
+            let mut model = Model::modules(case)?;
+            model.config["quantization_config"]["checkpoint_format"] = format.into();
+            model.config["quantization_config"]["meta"]["quantizer"] = json!([tool]);
+            for word in model.tensors.get_mut("up.qzeros").unwrap().bytes.as_chunks_mut().0 {
+                *word = (u32::from_le_bytes(*word) & !lowest).wrapping_sub(less).to_le_bytes();
+            }
+            anyhow::Ok(Checkpoint::open(model.save()?)?.tensor("up.weight", CPU))
+        };
+        assert_close(&stored("gptq", "gptqmodel:2.2.0", ones)??, &stored("gptq_v2", "", 0)??, 0.0)?;
+        assert_refused(stored("gptq", "other", ones)?, &["up.qzeros", "gptq_v2"]);
+    }
+    Ok(())
+}
+
 #[test]
 fn mlx_blocks_match_mlx_lm() -> Result<()> {
     for family in ["qwen3_next", "gpt_oss", "nemotron_h", "gemma4"] {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use candle_core::{Result, bail};
 
+use super::gptq::ZeroPoints;
 use super::integers::check_options;
 use super::{compressed_tensors, fp4, gptq, mlx};
 use crate::load::json::Keys;
@@ -19,10 +20,7 @@ pub(in crate::load) enum Encoding {
     Floats,
     Scaled(Scaled),
     Awq,
-    Gptq {
-        /// What the stored zero points fall short by.
-        zero_offset: u8,
-    },
+    Gptq(ZeroPoints),
     Mlx(MlxModes),
 }
 
@@ -286,7 +284,12 @@ fn read_gptq(keys: &Keys) -> Result<Encoding> {
     let format = |key| one_of(keys, gptq::GPTQ, key, &["gptq", "gptq_v2"]);
     let format =
         format("checkpoint_format")?.map_or_else(|| format("format"), |old| Ok(Some(old)))?;
-    Ok(Encoding::Gptq { zero_offset: u8::from(format != Some("gptq_v2")) })
+    let tools = keys.value("meta").map(|meta| meta["quantizer"].to_string()).unwrap_or_default();
+    Ok(Encoding::Gptq(match format {
+        Some("gptq_v2") => ZeroPoints::Plain,
+        _ if tools.contains("gptqmodel") => ZeroPoints::Borrowing,
+        _ => ZeroPoints::LessOne,
+    }))
 }
 
 fn read_auto_round(keys: &Keys) -> Result<Encoding> {
@@ -308,7 +311,8 @@ fn read_auto_round(keys: &Keys) -> Result<Encoding> {
     let key = if is_old { "backend" } else { "packing_format" };
     Ok(match one_of(keys, TOOL, key, &PACKINGS)?.unwrap_or(PACKINGS[0]) {
         packing if packing.ends_with("awq") => Encoding::Awq,
-        packing => Encoding::Gptq { zero_offset: u8::from(packing.ends_with("gptq")) },
+        packing if packing.ends_with("gptq") => Encoding::Gptq(ZeroPoints::LessOne),
+        _ => Encoding::Gptq(ZeroPoints::Plain),
     })
 }
 

@@ -13,11 +13,21 @@ use crate::load::source::{Role, TensorFiles};
 pub(super) const GPTQ: &str = "GPTQ";
 pub(super) const AWQ: &str = "AWQ";
 
-/// Whether it is AWQ, and what the stored zero points fall short by.
-fn tool(parts: &Parts) -> Result<(bool, u8)> {
+/// How `qzeros` holds the zero points.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::load) enum ZeroPoints {
+    Plain,
+    /// GPTQ's first format has each less one, and so no room for 0. Tools differ over what they store then.
+    LessOne,
+    /// GPTQModel subtracts those ones from a whole word, so a 0 borrows from its neighbour.
+    Borrowing,
+}
+
+/// Whether it is AWQ, and how it has its zero points.
+fn tool(parts: &Parts) -> Result<(bool, ZeroPoints)> {
     match *parts.encoding {
-        Encoding::Awq => Ok((true, 0)),
-        Encoding::Gptq { zero_offset } => Ok((false, zero_offset)),
+        Encoding::Awq => Ok((true, ZeroPoints::Plain)),
+        Encoding::Gptq(zero_points) => Ok((false, zero_points)),
         _ => bail!(
             "found {}, but the config has no quantization_config for awq or gptq",
             parts.name(if parts.has(Part::QWeight) { Part::QWeight } else { Part::QZeros })
@@ -44,7 +54,7 @@ fn awq_place(column: usize, bits: usize) -> usize {
 }
 
 pub(super) fn open<'a>(parts: &mut Parts<'a, '_>, request: Request) -> Result<Packed<'a>> {
-    let ((is_awq, zero_offset), Request { n, k, .. }) = (tool(parts)?, request);
+    let ((is_awq, zero_points), Request { n, k, .. }) = (tool(parts)?, request);
     let reader = Reader { tool: if is_awq { AWQ } else { GPTQ }, source: parts.source, request };
     let dims = move |bits| if is_awq { [k, words(n, bits)] } else { [words(k, bits), n] };
     let (codes, bits) = reader.codes(&parts.take(Part::QWeight)?, DType::I32, dims)?;
@@ -57,16 +67,27 @@ pub(super) fn open<'a>(parts: &mut Parts<'a, '_>, request: Request) -> Result<Pa
     check_words(&zeros)?;
     let is_stack = request.count.is_some();
     let zeros = move |index| {
-        let bytes = zeros.read_entry(is_stack.then_some(index))?;
+        let mut bytes = zeros.read_entry(is_stack.then_some(index))?;
+        if zero_points != ZeroPoints::Plain {
+            let ones = u32::MAX / ((1 << bits) - 1);
+            for word in bytes.as_chunks_mut().0 {
+                *word = u32::from_le_bytes(*word).wrapping_add(ones).to_le_bytes();
+            }
+        }
         let places: Vec<_> =
             (0..n).map(|row| if is_awq { awq_place(row, bits) } else { row }).collect();
         let groups = bytes.chunks(words(n, bits) * WORD_BYTES);
         let stored =
             groups.flat_map(|group| places.iter().map(|&place| code_at(group, bits, place)));
-        match stored.map(|zero| zero.checked_add(zero_offset)).collect() {
-            Some(values) => Ok(Grid { values, tiling }),
-            None => bail!("{} has a zero point of 256, which 8 bits cannot hold", zeros.name),
+        let values: Vec<_> = stored.collect();
+        if zero_points == ZeroPoints::LessOne && values.contains(&0) {
+            bail!(
+                "{} has a zero point that GPTQ's first format cannot hold, and that tools read differently: \
+                 use a checkpoint from GPTQModel, or in the format gptq_v2",
+                zeros.name
+            )
         }
+        Ok(Grid { values, tiling })
     };
     let codes = move |index| {
         let [rows, columns] = dims(bits);
