@@ -93,6 +93,8 @@ impl<'a> Adapter<'a> {
         scratch: &mut Scratch,
     ) {
         let b = self.b.slice(group.expert, first, len);
+        // The kernel's own prefetching leads by one block, which for rows this short is too little.
+        b.prefetch(s);
         scratch.prepare(group.pairs.clone().map(|pair| self.reduced.row(pair)), b.vectors());
         let terms = &mut scratch.results[..scratch.xs.len() * b.vectors()];
         // SAFETY: the caller's promise; an adapter's factors take F32 inputs.

@@ -19,7 +19,7 @@ use std::ops::Range;
 
 use super::buffer::{Buffer, row_of};
 use super::pool;
-use super::simd::{LANES, Lanes, Simd};
+use super::simd::{CACHE_LINE, LANES, Lanes, Simd};
 use crate::format::{Format, grouped::GroupLayout, panel::PANEL_ROWS};
 use crate::spec::{Matrices, Rows};
 use inputs::{BLOCK, InputEncoding};
@@ -162,6 +162,17 @@ impl Slice<'_> {
 
     fn address(&self) -> *const u8 {
         self.weights.buffers[self.weights.spec.buffer].address(self.start())
+    }
+
+    /// Starts to fetch all of these rows, if they are dense and lie one after another.
+    pub fn prefetch<S: Simd>(&self, s: S) {
+        let spec = self.weights.spec;
+        let Some(dtype) = spec.format.dtype().filter(|_| spec.row_stride == spec.k) else { return };
+        let (start, bytes) = (self.address(), self.len() * spec.k * dtype.size_in_bytes());
+        s.run(
+            #[inline(always)]
+            || (0..bytes).step_by(CACHE_LINE).for_each(|at| s.prefetch(start.wrapping_add(at))),
+        );
     }
 
     /// Dense rows, seen as columns.
