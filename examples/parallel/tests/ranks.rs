@@ -133,9 +133,9 @@ fn tiny_models() -> Result<()> {
 }
 
 fn real_granite() -> Result<()> {
-    // In F32: one expert of each of the 24 layers, and the attention, embeddings and head.
+    // In F32: one expert of each of the 24 layers, and the attention and the embeddings, which are the head too.
     const EXPERT_MB: f64 = (24 * 3 * 1024 * 512 * 4) as f64 / 1e6;
-    const OTHER_MB: f64 = ((24 * 3072 + 2 * 49_155) * 1024 * 4) as f64 / 1e6;
+    const OTHER_MB: f64 = ((24 * 3072 + 49_155) * 1024 * 4) as f64 / 1e6;
     let held = matches_one_process(DEFAULT_MODEL, 32)?;
     assert!(held.len() == 5 || !cfg!(target_os = "linux"));
     for (experts, megabytes) in held {
