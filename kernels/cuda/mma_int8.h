@@ -172,7 +172,8 @@ FN void multiply_int8(const TileArgs& args, Thread t, Tile tile, const u8* xs) {
     else multiply_stages<HEIGHT, false>(args, t, tile, xs);
 }
 
-TILE_KERNEL(tile_int8_16, MMA_WIDTH, 4, multiply_int8<16>)
+// Before Hopper, the registers of four blocks would spill, and shared memory seldom holds four.
+TILE_KERNEL(tile_int8_16, MMA_WIDTH, (__CUDA_ARCH__ >= 900 ? 4 : 3), multiply_int8<16>)
 TILE_KERNEL(tile_int8_32, MMA_WIDTH, 3, multiply_int8<32>)
 TILE_KERNEL(tile_int8_64, MMA_WIDTH, 2, multiply_int8<64>)
 

@@ -156,20 +156,20 @@ macro_rules! only {
     };
 }
 
-only!([every_layout gguf behaviour missing_tensors]: kimi_k3 step3p5 cohere2_moe inkling2 phimoe_published);
-only!([every_layout behaviour missing_tensors]: longcat_flash mistral_large4 aria);
+only!([every_layout gguf behaviour missing_tensors]: kimi_k3 step3p5 cohere2_moe inkling2 phimoe_published mistral_large4);
+only!([every_layout behaviour missing_tensors]: longcat_flash aria);
 only!([every_layout gguf missing_tensors]: deepseek_v4 deepseek_v4_hashed);
 only! {
     [every_layout gguf]:
     afmoe bailing_hybrid bailing_moe bailing_moe_v2 beam deepseek_v32 dots1 dots3_note exaone_moe flint
     glm4_moe_lite glm4v_moe glm5_next glm_moe_dsa granitemoe_swa hy_v3 hy_v4 inkling2_loop jamba
     kimi_linear laguna mellum mimo_v2_flash minimax minimax_m3_vl mistral4 qwen3_omni_moe qwen4_exp
-    sarvam_moe solar_open
+    sarvam_moe solar_open deepseek_ocr2 unlimited_ocr
 }
 only! {
     [every_layout]:
-    axk2 cohere2_moe_sigmoid deepseek_ocr2 diffusion_gemma flex_olmo hy_v4_vl lara_mini minicpm5_moe
-    openai_privacy_filter param2moe phimoe qwen4_moe sarvam_mla unlimited_ocr
+    axk2 cohere2_moe_sigmoid diffusion_gemma flex_olmo hy_v4_vl lara_mini minicpm5_moe
+    openai_privacy_filter param2moe phimoe qwen4_moe sarvam_mla
 }
 
 mod deepseek_v3_fp8 {
